@@ -1,0 +1,37 @@
+"""Fused log-prob, GRPO and DPO kernels for LLM post-training."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from rlkern.ops import *  # noqa: F403
+
+__all__ = [  # noqa: F405
+    "DPOLoss",
+    "GRPOLoss",
+    "LossOutput",
+    "ShapedRewards",
+    "TokenScores",
+    "dpo_loss",
+    "fused_loss",
+    "group_advantages",
+    "grpo_loss",
+    "linear_logprobs",
+    "t2t_advantages",
+    "t2t_grpo_loss",
+    "token_logprobs",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # Loaded on first use, so that the command line and the answer checkers start without torch.
+    if name in ("nli", "rewards"):
+        return import_module(f"rlkern.{name}")
+    if name in __all__:
+        globals()[name] = getattr(import_module("rlkern.ops"), name)
+        return globals()[name]
+    raise AttributeError(f"module 'rlkern' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "nli", "rewards"]

@@ -1,0 +1,30 @@
+"""Launching a kernel, and giving autograd the derivative that a kernel returned."""
+
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+
+def launch(kernel: Any, programs: int, first: Tensor, *args: Any, **options: Any) -> None:
+    if programs:
+        # Triton launches on the current device, whichever one holds the tensors.
+        with torch.cuda.device(first.device) if first.is_cuda else nullcontext():
+            kernel[(programs,)](first, *args, **options)
+
+
+class WithDerivative(torch.autograd.Function):
+    """Makes `value` a function of `source`. `value` broadcasts against `derivative`."""
+
+    @staticmethod
+    def forward(ctx: Any, source: Tensor, value: Tensor, derivative: Tensor) -> Tensor:
+        ctx.save_for_backward(derivative)
+        ctx.shape = source.shape
+        return value.view_as(value)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
+        return (upstream * ctx.saved_tensors[0]).reshape(ctx.shape), None, None

@@ -1,0 +1,1 @@
+"""Every RL formula, in plain PyTorch."""

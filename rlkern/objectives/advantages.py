@@ -1,0 +1,83 @@
+"""Group advantages and T2T reward shaping. Group ids are any integers, in any order."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from rlkern.options import InputError, check_count, check_number
+
+STD_EPSILON = 1e-4
+
+
+@dataclass(frozen=True)
+class Shaping:
+    max_length: int
+    min_length: int = 0
+    alpha: float = 0.2
+
+    def __post_init__(self) -> None:
+        check_count("max_length", self.max_length)
+        check_count("min_length", self.min_length, at_least=0)
+        # From one half on, a wrong answer could outscore a right one.
+        check_number("alpha", self.alpha, at_least=0, below=0.5)
+        if self.min_length >= self.max_length:
+            raise InputError(f"min_length must be below max_length ({self.max_length})")
+
+
+class _Groups:
+    """Sums over each row's group, deterministically and without a host sync."""
+
+    def __init__(self, ids: Tensor) -> None:
+        ordered, order = ids.sort(stable=True)
+        self.leader = order[torch.searchsorted(ordered, ids)]
+        self.size = self.sum(torch.ones_like(ids))
+
+    def sum(self, values: Tensor) -> Tensor:
+        sums = torch.zeros_like(values)
+        # Each device has a different one of these two that adds in a fixed order.
+        if values.is_cuda:
+            return sums.index_put((self.leader,), values, accumulate=True)[self.leader]
+        return sums.index_add(0, self.leader, values)[self.leader]
+
+
+def advantages(rewards: Tensor, group_ids: Tensor, *, by_std: bool) -> Tensor:
+    """r - mean, over the group's sample std + 1e-4 if `by_std`."""
+    groups = _Groups(group_ids)
+    # Differences from one member are exactly 0 when all are equal; r - mean(r) is not.
+    offsets = rewards - rewards[groups.leader]
+    centred = offsets - groups.sum(offsets) / groups.size
+    if not by_std:
+        return centred
+    variance = groups.sum(centred.square()) / (groups.size - 1).clamp(min=1)
+    return centred / (variance.sqrt() + STD_EPSILON)
+
+
+def scale_by_batch(centred: Tensor, rewards: Tensor) -> Tensor:
+    return centred / (rewards.std() + STD_EPSILON) if len(rewards) > 1 else centred
+
+
+def t2t_rewards(
+    correct: Tensor, lengths: Tensor, finished: Tensor, group_ids: Tensor, shaping: Shaping
+) -> Tensor:
+    """1 - alpha s p if right, alpha s (1 - p) if wrong, and 0 if unfinished."""
+    groups = _Groups(group_ids)
+    # NaN marks a value that is neither 0 nor 1, since a GPU cannot raise without a sync.
+    right = torch.where((correct == 0) | (correct == 1), correct * finished, torch.nan)
+    rate = groups.sum(right) / groups.size
+    span = shaping.max_length - shaping.min_length
+    length = ((lengths - shaping.min_length) / span).clamp(0, 1)
+    return finished * (right + shaping.alpha * length * (1 - right - rate))
+
+
+def t2t_advantages(
+    correct: Tensor,
+    lengths: Tensor,
+    finished: Tensor,
+    group_ids: Tensor,
+    shaping: Shaping,
+    *,
+    by_std: bool,
+) -> tuple[Tensor, Tensor]:
+    rewards = t2t_rewards(correct, lengths, finished, group_ids, shaping)
+    return rewards, advantages(rewards, group_ids, by_std=by_std)

@@ -1,0 +1,22 @@
+"""The public functions: argument checks, the one chunk loop and the autograd functions."""
+
+from rlkern.ops.advantages import ShapedRewards, group_advantages, t2t_advantages
+from rlkern.ops.logprobs import TokenScores, linear_logprobs, token_logprobs
+from rlkern.ops.losses import LossOutput, dpo_loss, fused_loss, grpo_loss, t2t_grpo_loss
+from rlkern.ops.modules import DPOLoss, GRPOLoss
+
+__all__ = [
+    "DPOLoss",
+    "GRPOLoss",
+    "LossOutput",
+    "ShapedRewards",
+    "TokenScores",
+    "dpo_loss",
+    "fused_loss",
+    "group_advantages",
+    "grpo_loss",
+    "linear_logprobs",
+    "t2t_advantages",
+    "t2t_grpo_loss",
+    "token_logprobs",
+]

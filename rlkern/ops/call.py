@@ -1,0 +1,84 @@
+"""The checked arguments that every function on hidden states shares."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from rlkern import kernels
+from rlkern.kernels.interface import Transform
+from rlkern.ops.checks import check_tensor, check_tokens, scored_tokens
+from rlkern.options import InputError, check_choice, check_count, check_number
+
+# 2,048 rows of a 256k vocabulary fit on a GPU; with fewer, the fp32 dW update is memory-bound.
+_GPU_BUDGET = 1 << 30
+_CPU_BUDGET = 1 << 28
+
+
+class Inputs(NamedTuple):
+    """The differentiable tensors, or their gradients."""
+
+    hidden: Tensor  # [N, H]
+    weight: Tensor
+    bias: Tensor | None
+
+
+class Call(NamedTuple):
+    targets: Tensor  # [N] or [B, L]
+    mask: Tensor | None
+    scored: Tensor
+    transform: Transform
+    dtype: torch.dtype  # of the inputs, after autocast
+    memory_budget: int
+    backend: str
+    unit: str = "token"  # the most tokens that the objective couples
+    live: Tensor | None = None  # false where the loss has no derivative
+    skip_dead: bool = False  # whether `scored` leaves out rows that `mask` and `targets` keep
+
+
+def _compute_dtype(tensor: Tensor) -> torch.dtype:
+    device = tensor.device.type
+    cast = tensor.dtype != torch.float64 and torch.is_autocast_enabled(device)
+    return torch.get_autocast_dtype(device) if cast else tensor.dtype
+
+
+def prepare(
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    mask: Tensor | None,
+    bias: Tensor | None,
+    logit_scale: float,
+    softcap: float | None,
+    temperature: float,
+    memory_budget: int | None,
+    backend: str,
+) -> tuple[Inputs, Call]:
+    check_tokens("hidden", hidden, targets, mask)
+    check_tensor("weight", weight, device=hidden.device, kind="float")
+    if weight.dim() != 2 or weight.shape[1] != hidden.shape[-1] or len(weight) == 0:
+        wanted = f"[vocabulary, {hidden.shape[-1]}] to match hidden"
+        raise InputError(f"weight must have shape {wanted}, not {list(weight.shape)}")
+    if bias is not None:
+        check_tensor("bias", bias, weight.shape[:1], device=hidden.device, kind="float")
+    dtype = _compute_dtype(hidden)
+    for name, tensor in (("weight", weight), ("bias", bias)):
+        if tensor is not None and _compute_dtype(tensor) != dtype:
+            raise TypeError(
+                f"{name} has dtype {tensor.dtype} and hidden has {hidden.dtype}; "
+                "cast one of them, or call under torch.autocast"
+            )
+    check_number("logit_scale", logit_scale, above=0)
+    check_number("temperature", temperature, above=0)
+    if softcap is not None:
+        check_number("softcap", softcap, above=0)
+    if memory_budget is None:
+        memory_budget = _CPU_BUDGET if hidden.is_cpu else _GPU_BUDGET
+    check_count("memory_budget", memory_budget)
+    check_choice("backend", backend, ("auto", *kernels.NAMES))
+
+    targets = targets.long()
+    scored = scored_tokens(targets, mask)
+    transform = Transform.of(logit_scale, softcap, temperature)
+    call = Call(targets, mask, scored, transform, dtype, memory_budget, backend)
+    return Inputs(hidden.flatten(0, -2), weight, bias), call

@@ -1,0 +1,295 @@
+"""Losses straight from hidden states. Each is an objective on log-probs, on one schedule."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from rlkern import kernels
+from rlkern.kernels.interface import score_dtype
+from rlkern.objectives.policy import (
+    SAPO_TEMPERATURES,
+    PolicyBatch,
+    PolicySettings,
+    policy_loss,
+)
+from rlkern.objectives.preference import PreferenceBatch, PreferenceSettings, preference_loss
+from rlkern.ops import schedule
+from rlkern.ops.advantages import GroupIds, Values, as_vector, t2t_advantages
+from rlkern.ops.call import Call, prepare
+from rlkern.ops.checks import Fault, can_read, check_tensor, check_tokens, read_checked
+from rlkern.ops.checks import scored_tokens
+from rlkern.ops.plan import UNITS
+from rlkern.ops.schedule import Metrics
+from rlkern.options import InputError, check_choice, check_number, refuse_unused
+
+
+class LossOutput(NamedTuple):
+    loss: Tensor
+    logprobs: Tensor  # detached
+    metrics: Metrics  # detached tensors, so that nothing syncs until they are read
+
+
+def _constant(name: str, tensor: Tensor, call: Call, *shapes: Sequence[int]) -> Tensor:
+    check_tensor(name, tensor, *shapes, device=call.targets.device)
+    return tensor.detach().to(score_dtype(call.dtype))
+
+
+def _per_token(name: str, tensor: Tensor | None, call: Call, *, per_row: bool = False) -> Any:
+    """`tensor` for each token, and 0 where none is scored, whatever it held there."""
+    if tensor is None:
+        return None
+    shape = call.targets.shape
+    rows = [shape[:1], (shape[0], 1)] if per_row and len(shape) == 2 else []
+    values = _constant(name, tensor, call, shape, *rows)
+    return torch.where(call.scored, values if values.dim() == len(shape) else values[:, None], 0)
+
+
+def _normalizer(count: float | Tensor | None, call: Call) -> Tensor | None:
+    """A count of 0 means that every term is 0 too, and becomes 1."""
+    if count is None:
+        return None
+    if not isinstance(count, Tensor):
+        check_number("normalizer", count, at_least=0)
+        return call.targets.new_full((), count or 1, dtype=score_dtype(call.dtype))
+    check_tensor("normalizer", count, (), (1,), device=None if count.is_cpu else call.targets.device)
+    count = count.detach().reshape(()).to(score_dtype(call.dtype))
+    if can_read(count):
+        read_checked([Fault(~(count >= 0), count, "normalizer", "must be at least 0")])
+    return count.where(count != 0, 1)
+
+
+def _need_rows(targets: Tensor, what: str, *, pairs: bool = False) -> None:
+    if targets.dim() != 2:
+        raise InputError(f"{what} needs hidden as [B, L, H]; [N, H] does not say where rows end")
+    if pairs and len(targets) % 2:
+        raise InputError(
+            f"{what} needs hidden to hold the chosen rows and then as many rejected ones, "
+            f"but it has {len(targets)} rows"
+        )
+
+
+def fused_loss(
+    objective: Callable[..., Tensor | tuple[Tensor, Metrics]],
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    mask: Tensor | None = None,
+    *,
+    unit: str = "sequence",
+    entropy: bool = False,
+    bias: Tensor | None = None,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    temperature: float = 1.0,
+    memory_budget: int | None = None,
+    backend: str = "auto",
+) -> LossOutput:
+    """Any PyTorch objective on log-probs, with as few products as the built-in losses.
+
+    `objective(logprobs)`, or `objective(logprobs, entropy)` with `entropy=True`, gets tensors
+    shaped like `targets` and returns a scalar, or a scalar and a dict of metrics. It may be called
+    several times. `unit` says what it is a sum over: each "token", "sequence" or "pair" (rows i and
+    B / 2 + i), or only the whole "batch". A unit that is too small costs time, never correctness.
+    """
+    if not callable(objective):
+        raise TypeError(f"objective must be callable, not {type(objective).__name__}")
+    check_choice("unit", unit, UNITS)
+    head = (bias, logit_scale, softcap, temperature, memory_budget, backend)
+    inputs, call = prepare(hidden, weight, targets, mask, *head)
+    if unit == "pair":
+        _need_rows(targets, "unit='pair'", pairs=True)
+    call = call._replace(unit="token" if unit == "sequence" and targets.dim() == 1 else unit)
+
+    def checked(logprobs: Tensor, entropies: Tensor) -> tuple[Tensor, Metrics]:
+        result = objective(logprobs, entropies) if entropy else objective(logprobs)
+        value, metrics = result if isinstance(result, tuple) else (result, {})
+        check_tensor("the objective's result", value, (), kind="float")
+        return value, {k: v.detach() if isinstance(v, Tensor) else v for k, v in metrics.items()}
+
+    return LossOutput(*schedule.loss(checked, inputs, call, entropy_grad=entropy, trusted=False))
+
+
+def grpo_loss(
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    mask: Tensor | None,
+    advantages: Tensor,
+    *,
+    old_logprobs: Tensor | None = None,
+    ref_logprobs: Tensor | None = None,
+    beta: float = 0.0,
+    epsilon: float = 0.2,
+    epsilon_high: float | None = None,
+    loss_type: str = "dapo",
+    normalizer: float | Tensor | None = None,
+    weights: Tensor | None = None,
+    dual_clip: float | None = None,
+    entropy_coef: float = 0.0,
+    importance_sampling_level: str = "token",
+    use_bias_correction_kl: bool = False,
+    max_length: int | None = None,
+    sapo_temperature_pos: float = SAPO_TEMPERATURES[0],
+    sapo_temperature_neg: float = SAPO_TEMPERATURES[1],
+    skip_zero_advantage: bool = False,
+    bias: Tensor | None = None,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    temperature: float = 1.0,
+    memory_budget: int | None = None,
+    backend: str = "auto",
+) -> LossOutput:
+    """The GRPO family of losses; docs/api.md gives each formula.
+
+    `advantages` and `weights` are per row or per token. Without `old_logprobs` the step is
+    on-policy: every ratio is 1, and a loss near 0 is normal. `normalizer` is the count to divide
+    by, over all micro-batches and ranks: tokens for dapo, bnpo and cispo, sequences for the rest.
+    """
+    settings = PolicySettings(
+        loss_type,
+        beta,
+        epsilon,
+        epsilon_high,
+        dual_clip,
+        entropy_coef,
+        importance_sampling_level,
+        use_bias_correction_kl,
+        max_length,
+        sapo_temperature_pos,
+        sapo_temperature_neg,
+    )
+    head = (bias, logit_scale, softcap, temperature, memory_budget, backend)
+    inputs, call = prepare(hidden, weight, targets, mask, *head)
+    if settings.counts_sequences:
+        _need_rows(targets, f"loss_type={loss_type!r}")
+    if settings.by_sequence:
+        _need_rows(targets, "importance_sampling_level='sequence'")
+        call = call._replace(unit="sequence")
+    if ref_logprobs is None and (beta or use_bias_correction_kl):
+        name = "beta" if beta else "use_bias_correction_kl"
+        raise InputError(f"{name} is set, so the KL term needs ref_logprobs")
+    check_tensor("advantages", advantages)
+    count = _normalizer(normalizer, call)
+    if not (beta or entropy_coef):
+        live = _per_token("advantages", advantages, call, per_row=True) != 0
+        if skip_zero_advantage:
+            if count is None and not settings.counts_sequences:
+                count = call.scored.sum().clamp(min=1)
+            rows = live.any(1, keepdim=True) if live.dim() == 2 else live
+            call = call._replace(scored=call.scored & rows, skip_dead=True)
+        call = call._replace(live=live)
+    batch = PolicyBatch(
+        call.scored,
+        _per_token("advantages", advantages, call, per_row=True),
+        _per_token("old_logprobs", old_logprobs, call),
+        _per_token("ref_logprobs", ref_logprobs, call),
+        _per_token("weights", weights, call, per_row=True),
+        count,
+    )
+    terms = kernels.formulas(backend, hidden.device, call.dtype).token_terms
+
+    def objective(logprobs: Tensor, entropy: Tensor) -> tuple[Tensor, Metrics]:
+        return policy_loss(logprobs, entropy, batch, settings, terms)
+
+    bonus = entropy_coef != 0
+    return LossOutput(*schedule.loss(objective, inputs, call, entropy_grad=bonus, trusted=True))
+
+
+def t2t_grpo_loss(
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    mask: Tensor | None,
+    correct: Values,
+    group_ids: GroupIds,
+    *,
+    max_length: int,
+    min_length: int = 0,
+    alpha: float = 0.2,
+    finished: Values | None = None,
+    scale: str = "group",
+    backend: str = "auto",
+    **options: Any,
+) -> LossOutput:
+    """`t2t_advantages`, with each row's scored tokens as its length, and then `grpo_loss`.
+
+    The batch must hold whole groups. `options` are those of `grpo_loss`.
+    """
+    check_tokens("hidden", hidden, targets, mask)
+    _need_rows(targets, "t2t_grpo_loss")
+    lengths = scored_tokens(targets.long(), mask).sum(1)
+    shaped = t2t_advantages(
+        as_vector("correct", correct, lengths),
+        lengths,
+        group_ids,
+        max_length=max_length,
+        min_length=min_length,
+        alpha=alpha,
+        finished=finished,
+        scale=scale,
+        backend=backend,
+    )
+    if options.get("loss_type") == "dr_grpo":
+        options["max_length"] = max_length
+    out = grpo_loss(hidden, weight, targets, mask, shaped.advantages, backend=backend, **options)
+    out.metrics["reward"] = shaped.rewards.sum() / max(len(lengths), 1)
+    return out
+
+
+def dpo_loss(
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    mask: Tensor | None,
+    ref_logprobs: Tensor,
+    *,
+    beta: float = 0.1,
+    loss_type: str = "sigmoid",
+    normalizer: float | Tensor | None = None,
+    weights: Tensor | None = None,
+    margins: Tensor | None = None,
+    label_smoothing: float = 0.0,
+    sft_weight: float = 0.0,
+    length_normalize: bool = False,
+    length_penalty: float = 0.0,
+    ld_alpha: float = 1.0,
+    bias: Tensor | None = None,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    temperature: float = 1.0,
+    memory_budget: int | None = None,
+    backend: str = "auto",
+) -> LossOutput:
+    """The DPO family of losses; docs/api.md gives each formula.
+
+    `hidden` is [2P, L, H]: P chosen rows, then their P rejected rows. `ref_logprobs` is per token
+    or per row, `weights` and `margins` are per pair, and `normalizer` counts pairs.
+    """
+    settings = PreferenceSettings(
+        loss_type, beta, label_smoothing, sft_weight, length_normalize, length_penalty, ld_alpha
+    )
+    head = (bias, logit_scale, softcap, temperature, memory_budget, backend)
+    inputs, call = prepare(hidden, weight, targets, mask, *head)
+    _need_rows(targets, "dpo_loss", pairs=True)
+    refuse_unused("margins", margins is not None and loss_type == "apo_zero", loss_type)
+    ref = _constant("ref_logprobs", ref_logprobs, call, targets.shape, targets.shape[:1])
+    if ref.dim() == 1 and ld_alpha != 1:
+        raise InputError("ld_alpha weights single tokens, so ref_logprobs must be per token")
+    filled, pairs = call.scored.any(1), len(targets) // 2
+    present = filled[:pairs] | filled[pairs:]
+    margins, weights = (
+        None if tensor is None else _constant(name, tensor, call, [pairs]).where(present, 0)
+        for name, tensor in (("margins", margins), ("weights", weights))
+    )
+    ref = ref.where(filled if ref.dim() == 1 else call.scored, 0)
+    batch = PreferenceBatch(call.scored, ref, margins, weights, _normalizer(normalizer, call))
+    terms = kernels.formulas(backend, hidden.device, call.dtype).pair_terms
+
+    def objective(logprobs: Tensor, entropy: Tensor) -> tuple[Tensor, Metrics]:
+        return preference_loss(logprobs, entropy, batch, settings, terms)
+
+    live = None if weights is None else (weights != 0).repeat(2)[:, None] & call.scored
+    call = call._replace(unit="pair", live=live)
+    return LossOutput(*schedule.loss(objective, inputs, call, entropy_grad=False, trusted=True))

@@ -1,0 +1,184 @@
+"""The one chunk loop: scores rows of hidden states against the head, and forms their gradients.
+
+A chunk's buffer is in one of two forms. *Factored*: it holds E, and dLoss/dz = v * E for a
+number v a row, so the backward products need no further pass. *Logits*: it holds z, and a second
+pass turns that into dLoss/dz. The entropy's gradient needs the second form, and so does fp16,
+which cannot hold E.
+"""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from rlkern import kernels
+from rlkern.kernels import products
+from rlkern.kernels.interface import ENTROPY, LOGPROB, TOTAL, score_dtype
+from rlkern.ops.call import Call, Inputs
+from rlkern.ops.plan import make_plan
+
+Form = Literal["factored", "logits", "none"]
+Needs = Sequence[bool]  # whether hidden, weight and bias need a gradient
+
+
+class _Chunk(NamedTuple):
+    rows: slice
+    form: Form
+    hidden: Tensor
+    block: Tensor
+    picked: Tensor
+    stats: Tensor
+
+
+class Gradients:
+    """Sums of the gradients of hidden, weight and bias, over chunks."""
+
+    def __init__(self, inputs: Inputs, needs: Needs, dtypes: Sequence[torch.dtype]) -> None:
+        self.dtypes = [None if tensor is None else tensor.dtype for tensor in inputs]
+        self.hidden, self.weight, self.bias = (
+            tensor.new_empty(tensor.shape, dtype=dtype) if tensor is not None and needed else None
+            for tensor, needed, dtype in zip(inputs, needs, dtypes, strict=True)
+        )
+        self.started = False
+
+    def sums(self) -> list[Tensor | None]:
+        sums = [self.hidden, self.weight, self.bias]
+        return sums if self.started else [None if s is None else s.zero_() for s in sums]
+
+    def finish(self, scale: Tensor | None = None) -> list[Tensor | None]:
+        """The sums, scaled and then rounded to the inputs' dtypes. This uses them up."""
+
+        def finished(total: Tensor, dtype: torch.dtype) -> Tensor:
+            if scale is None:
+                return total.to(dtype)
+            if total.is_cpu or total.dtype == dtype:  # the CPU's mixed `out=` makes a temporary
+                return total.mul_(scale).to(dtype)
+            return torch.mul(total, scale, out=torch.empty_like(total, dtype=dtype))
+
+        return [
+            None if total is None or dtype is None else finished(total, dtype)
+            for total, dtype in zip(self.sums(), self.dtypes, strict=True)
+        ]
+
+
+class Sweep:
+    def __init__(self, inputs: Inputs, call: Call, *, balance: bool = False) -> None:
+        hidden, weight, bias = inputs
+        self.inputs = Inputs(hidden.detach(), weight.detach(), bias if bias is None else bias.detach())
+        self.call = call
+        self.dtype = products.product_dtype(call.dtype, hidden.device)
+        self.wide = score_dtype(call.dtype)
+        self.backend = kernels.select(call.backend, hidden.device, call.dtype)
+        # A GPU casts the head once, as autocast does. The CPU casts it in blocks, in cache.
+        self.weight = self.inputs.weight if hidden.is_cpu else self.inputs.weight.to(self.dtype)
+        # Rows are aligned for 128-bit loads. The extra line keeps them off one CPU cache set.
+        vocab = len(weight)
+        self.stride = vocab + -vocab % 64 + (16 if hidden.is_cpu else 0)
+        capacity = max(1, call.memory_budget // (self.stride * self.dtype.itemsize))
+        self.plan = make_plan(call, vocab, capacity, balance=balance)
+        self.scores = hidden.new_zeros(2, len(hidden), dtype=self.wide)
+        self.buffer: Tensor | None = None
+        self.kept: _Chunk | None = None
+
+    def form(self, entropy_grad: bool) -> Form:
+        return "logits" if entropy_grad or self.dtype == torch.float16 else "factored"
+
+    def results(self) -> tuple[Tensor, Tensor]:
+        """The log-probs and entropies so far, 0 elsewhere, in the shape of the targets."""
+        logprobs, entropy = (row.clone().view(self.call.targets.shape) for row in self.scores)
+        return logprobs, entropy
+
+    def release(self) -> None:
+        self.buffer = self.kept = None
+
+    def new_gradients(self, needs: Needs, *, final: bool) -> Gradients:
+        """Sums are fp32, unless they are `final` (never scaled) and have one term."""
+        terms = sum(chunk.start < self.plan.live for chunk in self.plan.chunks)
+        hidden, weight, _ = self.inputs
+        direct = final and terms <= 1
+        dtypes = (hidden.dtype if final else self.wide, weight.dtype if direct else self.wide)
+        grads = Gradients(self.inputs, needs, (*dtypes, self.wide))
+        if grads.hidden is not None and self.plan.live < len(hidden):
+            grads.hidden.zero_()
+        return grads
+
+    def forward(self, chunks: Sequence[slice], form: Form) -> None:
+        """Scores `chunks`, and keeps the first of them for `backward`."""
+        for rows in reversed(chunks):
+            # Only the kept chunk is used again, so the others skip writing E.
+            self.kept = self._score(rows, form if rows is chunks[0] else "none")
+            stats = self.kept.stats[:, LOGPROB : ENTROPY + 1]
+            self.scores[:, self.positions(rows)] = stats.T
+
+    def backward(
+        self,
+        chunks: Sequence[slice],
+        logprob_grad: Tensor,
+        entropy_grad: Tensor | None,
+        grads: Gradients,
+    ) -> None:
+        """Adds the gradients of `chunks`, given dLoss/dlogprob and dLoss/dentropy a token."""
+        upstream = [g if g is None else g.reshape(-1) for g in (logprob_grad, entropy_grad)]
+        for rows in chunks:
+            chunk, self.kept = self.kept, None
+            if rows.start >= self.plan.live:
+                break
+            if chunk is None or chunk.rows != rows:
+                chunk = self._score(rows, self.form(entropy_grad is not None))
+            self._add_gradients(chunk, grads, *upstream)
+
+    def positions(self, rows: slice) -> Tensor | slice:
+        return rows if self.plan.order is None else self.plan.order[rows]
+
+    def _block(self, count: int) -> Tensor:
+        if self.buffer is None:
+            most = max(chunk.stop - chunk.start for chunk in self.plan.chunks)
+            self.buffer = self.weight.new_empty(most, self.stride, dtype=self.dtype)
+        return self.buffer[:count, : len(self.weight)]
+
+    def _score(self, rows: slice, form: Form) -> _Chunk:
+        targets, bias = self.plan.targets[rows], self.inputs.bias
+        hidden = self.inputs.hidden[self.positions(rows)].to(self.dtype).contiguous()
+        ids = targets
+        if self.plan.holes:
+            hidden = hidden.masked_fill((targets < 0)[:, None], 0)
+            ids = targets.clamp(0, len(self.weight) - 1)
+        block = self._block(len(hidden))
+        products.project(hidden, self.weight, bias, block)
+        if self.dtype == self.wide:
+            picked = block.gather(1, ids[:, None])[:, 0]
+        else:
+            # The target's logit enters every term, so it is computed again without rounding.
+            picked = self.weight[ids].to(self.dtype).to(self.wide).mul_(hidden).sum(1)
+            picked = picked if bias is None else picked + bias[ids].to(self.dtype)
+        stats = self.backend.rows.score(
+            block, targets, picked, self.call.transform, exponentiate=form == "factored"
+        )
+        return _Chunk(rows, form, hidden, block, picked, stats)
+
+    def _add_gradients(
+        self, chunk: _Chunk, grads: Gradients, logprob_grad: Tensor, entropy_grad: Tensor | None
+    ) -> None:
+        rows = slice(chunk.rows.start, min(chunk.rows.stop, self.plan.live))
+        count, at, targets = rows.stop - rows.start, self.positions(rows), self.plan.targets[rows]
+        hidden, block, picked, stats = (tensor[:count] for tensor in chunk[2:])
+        g, transform = logprob_grad[at], self.call.transform
+        if self.plan.holes:
+            g = g.masked_fill(targets < 0, 0)
+        if chunk.form == "factored":
+            v = (g * -transform.gain / stats[:, TOTAL])[:, None]
+        else:
+            h = torch.zeros_like(g) if entropy_grad is None else entropy_grad[at]
+            self.backend.rows.gradient(block, targets, picked, transform, stats, g, h, block)
+            v = g.new_ones(count, 1)
+
+        if grads.hidden is not None:
+            unscaled = torch.empty_like(hidden, dtype=self.wide)
+            products.project_back(block, self.weight, unscaled)
+            grads.hidden[at] = unscaled.mul_(v).to(grads.hidden.dtype)
+        if grads.weight is not None:
+            products.multiply(block.T, (v * hidden).to(self.dtype), grads.weight, add=grads.started)
+        if grads.bias is not None:
+            products.multiply(block.T, v.to(self.dtype), grads.bias[:, None], add=grads.started)
+        grads.started = True

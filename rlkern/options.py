@@ -1,0 +1,43 @@
+"""Checks of scalar options. Each error names the option."""
+
+import math
+from collections.abc import Collection
+from numbers import Integral, Real
+
+
+class InputError(ValueError):
+    """A mistake in what the user gave. The command line prints it without a traceback."""
+
+
+def check_number(
+    name: str,
+    value: float,
+    *,
+    above: float = -math.inf,
+    at_least: float = -math.inf,
+    below: float = math.inf,
+    at_most: float = math.inf,
+) -> None:
+    if isinstance(value, bool) or not isinstance(value, (float, int, Real)):
+        raise TypeError(f"{name} must be a number, not {type(value).__name__}")
+    if not (above < value < below and at_least <= value <= at_most):
+        limits = {"above": above, "at least": at_least, "below": below, "at most": at_most}
+        wanted = [f"{word} {limit:g}" for word, limit in limits.items() if math.isfinite(limit)]
+        raise InputError(f"{name} must be {' and '.join(['finite', *wanted])}, not {value}")
+
+
+def check_count(name: str, value: int, *, at_least: int = 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, (int, Integral)):
+        raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
+    if value < at_least:
+        raise InputError(f"{name} must be at least {at_least}, not {value}")
+
+
+def check_choice(name: str, value: str, choices: Collection[str]) -> None:
+    if value not in choices:
+        raise InputError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
+
+
+def refuse_unused(name: str, given: bool, loss_type: str) -> None:
+    if given:
+        raise InputError(f"{name} has no effect with loss_type={loss_type!r}; leave it out")
