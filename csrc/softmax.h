@@ -10,7 +10,7 @@
 //   first(), step()          the packs that this member owns
 //   columns(start)           the column of each lane
 //   load, store              a pack, of which only `count` columns may be touched
-//   put, lane                writes one element; reads the first lane
+//   put, rounded, lane       writes one element; the value that it would hold; the first lane
 //   exp2, any_above          2^x, exactly 0 at kFloor; a test over the lanes
 //   sum, max, leads()        reductions over the team, which are also barriers
 //
@@ -182,7 +182,9 @@ struct Row {
     }
     Stats stats = finish(sums, level, shift, rest);
     if constexpr (kStore) {
-      if (Team::leads()) Team::put(out + target, -rest * slope);
+      const float own = -rest * slope, rounded = Team::template rounded<T>(own);
+      if (Team::leads()) Team::put(out + target, own);
+      if (own < -1e-30f) stats.total *= rounded / own;
     } else if (stats.mean > 64.f * stats.entropy) {
       // The entropy is a small difference of large terms. About the log-sum-exp it is not.
       const float logprob = stats.logprob;

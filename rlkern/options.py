@@ -1,12 +1,19 @@
-"""Checks of scalar options. Each error names the option."""
+"""Scalar options and their checks. Each error names the option."""
 
 import math
 from collections.abc import Collection
+from dataclasses import field
 from numbers import Integral, Real
+from typing import Any
 
 
 class InputError(ValueError):
     """A mistake in what the user gave. The command line prints it without a traceback."""
+
+
+def option(default: Any, text: str) -> Any:
+    """A dataclass field that is also a command-line option, with `text` as its help."""
+    return field(default=default, metadata={"help": text})
 
 
 def check_number(

@@ -107,6 +107,13 @@ struct Team {
     store(pack, to, 1);
   }
 
+  template <class T>
+  static RLKERN_INLINE float rounded(float value) {
+    T lanes[kLanes];
+    narrow(lanes, value - Vec{});
+    return widen(lanes)[0];
+  }
+
   static RLKERN_INLINE Vec exp2(Vec x) {
     // The sum's low bits hold round(x) + 127, which is the exponent field of 2^round(x).
     constexpr float kRound = 0x1.8p23f + 127.f;

@@ -59,6 +59,11 @@ struct Block {
     *to = static_cast<T>(value);
   }
 
+  template <class T>
+  static RLKERN_INLINE float rounded(float value) {
+    return static_cast<float>(static_cast<T>(value));
+  }
+
   // Every thread gets the same bits, so the whole block takes the same branches afterwards.
   template <class Combine>
   static RLKERN_INLINE float reduce(float x, Combine combine) {

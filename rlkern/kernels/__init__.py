@@ -2,29 +2,35 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from types import ModuleType
+from typing import cast
 
 import torch
 from torch import Tensor
 
-from rlkern.kernels import reference
-from rlkern.kernels.interface import RowKernels
+from rlkern.kernels import encoder, gathered, reference, routes
+from rlkern.kernels.interface import RowKernels, Tile
 from rlkern.kernels.native import NativeKernels
 from rlkern.objectives import advantages as groups
 from rlkern.objectives import policy, preference
 from rlkern.options import InputError, check_choice
 
-NAMES = ("torch", "cpu", "triton", "cuda")
-_PREFERRED = {"cpu": ("cpu",), "cuda": ("triton", "cuda")}
+# `triton-product` is `triton` with the Triton product in place of the library's.
+NAMES = ("torch", "cpu", "triton", "triton-product", "cuda")
+_PREFERRED = {"cpu": ["cpu"], "cuda": ["triton", "cuda"]}
 
 
 @dataclass(frozen=True)
 class Backend:
-    """The row kernels, and the core objectives where a back end has its own."""
+    """The row kernels. The rest is plain PyTorch, unless a back end has its own."""
 
     name: str
     rows: RowKernels
+    product: Callable[..., Tensor] | None = None  # a product with `rows.score` as its epilogue
+    gathered: ModuleType = gathered
+    encoder: ModuleType = encoder
     token_terms: Callable[..., policy.TokenTerms] = policy.token_terms
     pair_terms: Callable[..., preference.PairTerms] = preference.pair_terms
     advantages: Callable[..., Tensor] = groups.advantages
@@ -35,52 +41,77 @@ _TORCH = Backend("torch", reference)
 
 
 @cache
-def _load(name: str) -> Backend | str:
+def _load(name: str, tile: Tile = routes.DEFAULT_TILE) -> Backend | str:
     """The back end, or why it does not load."""
     try:
-        if name != "triton":
+        if name in ("cpu", "cuda"):
             return Backend(name, NativeKernels(name))
         from rlkern.kernels import triton
-
-        return Backend(
-            name,
-            triton.rows,
-            triton.token_terms,
-            triton.pair_terms,
-            triton.advantages,
-            triton.t2t_advantages,
-        )
     except ImportError as error:
-        compiler = "nvcc" if name == "cuda" else "a C++ compiler"
-        remedy = "install triton" if name == "triton" else f"reinstall rlkern with {compiler}"
+        tool = {"cpu": "a C++ compiler", "cuda": "nvcc"}.get(name)
+        remedy = f"reinstall rlkern with {tool} on the PATH" if tool else "install triton"
         return f"it is not installed ({error}); {remedy}"
+    return Backend(
+        name,
+        triton.rows,
+        partial(triton.product.score, tile=tile) if name == "triton-product" else None,
+        triton.gathered,
+        triton.encoder,
+        triton.policy.token_terms,
+        triton.preference.pair_terms,
+        triton.groups.advantages,
+        triton.groups.t2t_advantages,
+    )
 
 
-def find(name: str, device: torch.device, dtype: torch.dtype) -> Backend | str:
-    """The named back end, or why it cannot serve this device and dtype."""
+@cache
+def _card(device: torch.device) -> tuple[str, bool]:
+    """The GPU's name, and whether rlkern's kernels are built for it."""
+    card = torch.cuda.get_device_properties(device)
+    return card.name, card.major >= 8 and not torch.version.hip
+
+
+def find(
+    name: str, device: torch.device, dtype: torch.dtype, width: int | None = None
+) -> Backend | str:
+    """The named back end, or why it cannot serve. `width` is H, for calls that have a head."""
     if name == "torch":
         return _TORCH
     if dtype == torch.float64:
         return "it does not compute in float64"
-    interpreted = name == "triton" and os.environ.get("TRITON_INTERPRET") == "1"
+    interpreted = name.startswith("triton") and os.environ.get("TRITON_INTERPRET") == "1"
     wanted = "cpu" if name == "cpu" else "cuda"
     if device.type != wanted and not interpreted:
         return f"it needs {wanted} tensors, and these are on {device}"
-    if device.type == "cuda" and (
-        torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0)
-    ):
+    if device.type == "cuda" and not _card(device)[1]:
         return "it needs an NVIDIA GPU of compute capability 8.0 or later"
+    if name == "triton-product" and width and (dtype != torch.bfloat16 or width % 8):
+        return "it needs bfloat16 and a hidden size that is a multiple of 8"
     return _load(name)
 
 
-def select(name: str, device: torch.device, dtype: torch.dtype) -> Backend:
+def select(
+    name: str, device: torch.device, dtype: torch.dtype, width: int | None = None
+) -> Backend:
     """`auto` takes the first back end that works. One asked for by name never falls back."""
     check_choice("backend", name, ("auto", *NAMES))
-    for candidate in (*_PREFERRED.get(device.type, ()), "torch") if name == "auto" else (name,):
-        found = find(candidate, device, dtype)
-        if isinstance(found, Backend):
-            return found
+    names = [*_PREFERRED.get(device.type, []), "torch"] if name == "auto" else [name]
+    for candidate in names:
+        if isinstance(found := find(candidate, device, dtype, width), Backend):
+            on_gpu = name == "auto" and device.type == "cuda"
+            route = routes.recorded(_card(device)[0], width) if on_gpu else None
+            return _follow(route, found, device, dtype, width) if route else found
     raise InputError(f"backend={name!r} cannot run: {found}")
+
+
+def _follow(
+    route: routes.Route, first: Backend, device: torch.device, dtype: torch.dtype, width: int | None
+) -> Backend:
+    """`first`, unless `route` names something that can serve this call."""
+    if route.tile and isinstance(find("triton-product", device, dtype, width), Backend):
+        return cast(Backend, _load("triton-product", route.tile))
+    rows = find(route.rows, device, dtype)
+    return replace(first, rows=rows.rows) if isinstance(rows, Backend) else first
 
 
 def formulas(name: str, device: torch.device, dtype: torch.dtype) -> Backend:

@@ -9,7 +9,7 @@ target is outside [0, V) is never read and gives zeros. `picked` [n] holds each 
 logit, which the caller may know more precisely than the row does.
 """
 
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -17,6 +17,20 @@ from torch import Tensor
 # The columns of the [n, 5] result of `score`. Backward needs the last three: the shift as a value
 # of `Transform.level`, the sum of E, and the mean of u - s under the softmax.
 LOGPROB, ENTROPY, SHIFT, TOTAL, MEAN = range(5)
+
+
+# What a chunk's buffer holds after scoring: E, the logits, or nothing that is used again.
+Form = Literal["factored", "logits", "none"]
+
+
+class Tile(NamedTuple):
+    """The launch shape of the Triton product."""
+
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
 
 
 class Transform(NamedTuple):
@@ -53,7 +67,8 @@ class RowKernels(Protocol):
         """Returns the [n, 5] statistics.
 
         With `exponentiate`, `logits` (2-D, not fp16) is overwritten so that
-        d log p(y) / dz = logits * -gain / TOTAL.
+        d log p(y) / dz = logits * -gain / TOTAL. The target's entry is the largest, so TOTAL
+        takes on its rounding error, which then cancels.
         """
 
     def gradient(
@@ -72,6 +87,11 @@ class RowKernels(Protocol):
 
 def score_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def slab_rows(row_size: int, device: torch.device) -> int:
+    """Rows that a PyTorch kernel takes at a time, so that its fp32 temporaries stay small."""
+    return max(1, (1 << 19 if device.type == "cpu" else 1 << 24) // row_size)
 
 
 def row_layout(logits: Tensor) -> tuple[int, int, int]:

@@ -30,6 +30,12 @@ def product_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
     return dtype if dtype == torch.bfloat16 and _cpu_multiplies_bf16() else torch.float32
 
 
+def aligned(matrix: Tensor) -> Tensor:
+    """Contiguous and on a 16-byte boundary, as a tensor descriptor needs. Copies only if not."""
+    usable = matrix.is_contiguous() and matrix.storage_offset() * matrix.itemsize % 16 == 0
+    return matrix if usable else matrix.clone(memory_format=torch.contiguous_format)
+
+
 def _blocks(weight: Tensor, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
     if weight.dtype == dtype:
         yield slice(None), weight

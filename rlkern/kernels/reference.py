@@ -5,18 +5,13 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from rlkern.kernels.interface import TOTAL, Transform
-
-# Rows go through in slabs, so that the fp32 temporaries stay small beside the logits.
-_CPU_SLAB_ELEMENTS = 1 << 19
-_DEVICE_SLAB_ELEMENTS = 1 << 24
+from rlkern.kernels.interface import TOTAL, Transform, slab_rows
 
 
 def _slabs(logits: Tensor, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
-    elements = _CPU_SLAB_ELEMENTS if logits.is_cpu else _DEVICE_SLAB_ELEMENTS
     start = 0
     for matrix in logits if logits.dim() == 3 else [logits]:
-        for slab in matrix.split(max(1, elements // logits.shape[-1])):
+        for slab in matrix.split(slab_rows(logits.shape[-1], logits.device)):
             yield slice(start, start + len(slab)), slab.to(dtype, copy=True)
             start += len(slab)
 
@@ -60,10 +55,12 @@ def score(
         total = rest + gap.exp()
         log_total = torch.where(gap == 0, rest.log1p(), total.log())
         mean = weighted / total
+        if exponentiate:
+            e = _with_slope(e.scatter_(1, column, -rest), z, transform).where(valid, 0)
+            logits[rows], own = e, e.gather(1, column)
+            total = total * torch.where(own < -1e-30, own.to(logits.dtype) / own, 1)
         row_stats = torch.cat([gap - log_total, log_total - mean, shift, total, mean], 1)
         stats[rows] = row_stats.where(valid, blank)
-        if exponentiate:
-            logits[rows] = _with_slope(e.scatter_(1, column, -rest), z, transform).where(valid, 0)
     return stats
 
 

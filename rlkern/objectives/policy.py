@@ -132,13 +132,13 @@ def token_terms(logprobs: Tensor, batch: PolicyBatch, settings: PolicySettings) 
 
 def policy_loss(
     logprobs: Tensor,
-    entropy: Tensor,
+    entropy: Tensor | None,
     batch: PolicyBatch,
     settings: PolicySettings,
     terms: Callable[[Tensor, PolicyBatch, PolicySettings], TokenTerms] = token_terms,
 ) -> tuple[Tensor, dict[str, Tensor]]:
     losses, flags = terms(logprobs, batch, settings)
-    if settings.entropy_coef:
+    if settings.entropy_coef and entropy is not None:
         losses = losses - settings.entropy_coef * entropy
     tokens = batch.scored.sum()
     some_tokens = tokens.clamp(min=1)
@@ -150,12 +150,13 @@ def policy_loss(
 
     kl, low, high = flags.flatten(1).sum(1) / some_tokens
     metrics = {
-        "entropy": entropy.detach().sum() / some_tokens,
         "clip_ratio/low_mean": low,
         "clip_ratio/high_mean": high,
         "clip_ratio/region_mean": low + high,
         "num_tokens": tokens,
     }
+    if entropy is not None:
+        metrics["entropy"] = entropy.detach().sum() / some_tokens
     if batch.ref_logprobs is not None:
         metrics["kl"] = kl
     return loss, metrics

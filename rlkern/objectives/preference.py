@@ -94,7 +94,7 @@ def pair_terms(logprobs: Tensor, batch: PreferenceBatch, settings: PreferenceSet
 
 def preference_loss(
     logprobs: Tensor,
-    entropy: Tensor,
+    entropy: Tensor | None,
     batch: PreferenceBatch,
     settings: PreferenceSettings,
     terms: Callable[[Tensor, PreferenceBatch, PreferenceSettings], PairTerms] = pair_terms,
@@ -121,6 +121,7 @@ def preference_loss(
     means = torch.stack(list(per_pair.values())).sum(1) / present.sum().clamp(min=1)
     tokens = lengths.sum()
     metrics = {name: means[i] for i, name in enumerate(per_pair)}
-    metrics["entropy"] = entropy.detach().sum() / tokens.clamp(min=1)
+    if entropy is not None:
+        metrics["entropy"] = entropy.detach().sum() / tokens.clamp(min=1)
     metrics["num_tokens"] = tokens
     return loss, metrics

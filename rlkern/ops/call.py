@@ -31,6 +31,7 @@ class Call(NamedTuple):
     dtype: torch.dtype  # of the inputs, after autocast
     memory_budget: int
     backend: str
+    entropy_grad: bool = False  # whether the entropy is differentiable
     unit: str = "token"  # the most tokens that the objective couples
     live: Tensor | None = None  # false where the loss has no derivative
     skip_dead: bool = False  # whether `scored` leaves out rows that `mask` and `targets` keep

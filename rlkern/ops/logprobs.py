@@ -1,16 +1,13 @@
 """Per-token log-probs and entropy, from hidden states or from logits."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from rlkern import kernels
-from rlkern.kernels.interface import ENTROPY, LOGPROB, Transform, score_dtype
-from rlkern.ops import schedule
+from rlkern.ops import run
 from rlkern.ops.call import prepare
 from rlkern.ops.checks import IGNORE_INDEX, check_tokens, checker, scored_tokens, token_faults
+from rlkern.ops.logits import LogitScores
 from rlkern.options import check_number
 
 
@@ -28,6 +25,7 @@ def linear_logprobs(
     *,
     mask: Tensor | None = None,
     entropy: bool = False,
+    support: Tensor | None = None,
     bias: Tensor | None = None,
     logit_scale: float = 1.0,
     softcap: float | None = None,
@@ -40,37 +38,13 @@ def linear_logprobs(
     `hidden` is [B, L, H] or [N, H], `weight` is [V, H], and `targets` is already shifted to line
     up with `hidden`. A token is scored where `mask` is true and its target is not -100.
     `bias`, `logit_scale`, `softcap` and `temperature` apply in that order. `memory_budget` is the
-    most bytes of logits alive at a time.
+    most bytes of logits alive at a time. `support` holds each token's K allowed ids, padded with
+    -1: log-probs are then normalised over those, and the entropy stays that of the vocabulary.
     """
     head = (bias, logit_scale, softcap, temperature, memory_budget, backend)
     inputs, call = prepare(hidden, weight, targets, mask, *head)
-    logprobs, entropies = schedule.scores(inputs, call, entropy_grad=entropy)
+    logprobs, entropies = run.scores(inputs, call._replace(entropy_grad=bool(entropy)), support)
     return TokenScores(logprobs, entropies if entropy else None)
-
-
-class _TokenScores(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, logits: Tensor, targets: Tensor, transform: Transform, backend: str
-    ) -> tuple[Tensor, Tensor]:
-        ctx.kernels = kernels.select(backend, logits.device, logits.dtype).rows
-        ctx.transform = transform
-        ids = targets.clamp(0, logits.shape[-1] - 1)[..., None]
-        picked = logits.gather(-1, ids).reshape(-1).to(score_dtype(logits.dtype))
-        flat = targets.reshape(-1).contiguous()
-        stats = ctx.kernels.score(logits, flat, picked, transform)
-        ctx.save_for_backward(logits, flat, picked, stats)
-        logprobs, entropy = (stats[:, i].clone().view(targets.shape) for i in (LOGPROB, ENTROPY))
-        return logprobs, entropy
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, logprob_grad: Tensor, entropy_grad: Tensor) -> Any:
-        logits, targets, picked, stats = ctx.saved_tensors
-        out = logits.new_empty(len(targets), logits.shape[-1])
-        grads = logprob_grad.reshape(-1), entropy_grad.reshape(-1)
-        ctx.kernels.gradient(logits, targets, picked, ctx.transform, stats, *grads, out)
-        return out.view(logits.shape), None, None, None
 
 
 def token_logprobs(
@@ -88,10 +62,10 @@ def token_logprobs(
     targets = targets.long()
     scored = scored_tokens(targets, mask)
     checker(mask, targets)(token_faults(targets, mask, scored, logits.shape[-1]))
-    logprobs, entropies = _TokenScores.apply(
+    logprobs, entropies = LogitScores.apply(
         logits if logits.stride(-1) == 1 else logits.contiguous(),
         targets.where(scored, IGNORE_INDEX),
-        Transform.of(1.0, None, temperature),
+        float(1 / temperature),
         backend,
     )
     return TokenScores(logprobs, entropies if entropy else None)

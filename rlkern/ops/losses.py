@@ -1,25 +1,28 @@
 """Losses straight from hidden states. Each is an objective on log-probs, on one schedule."""
 
+from __future__ import annotations  # torch.compile cannot trace a nested function's annotations
+
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from rlkern import kernels
 from rlkern.kernels.interface import score_dtype
-from rlkern.objectives.policy import (
-    SAPO_TEMPERATURES,
-    PolicyBatch,
-    PolicySettings,
-    policy_loss,
-)
-from rlkern.objectives.preference import PreferenceBatch, PreferenceSettings, preference_loss
-from rlkern.ops import schedule
+from rlkern.objectives.policy import SAPO_TEMPERATURES, PolicyBatch, PolicySettings
+from rlkern.objectives.preference import PreferenceBatch, PreferenceSettings
+from rlkern.ops import run
 from rlkern.ops.advantages import GroupIds, Values, as_vector, t2t_advantages
 from rlkern.ops.call import Call, prepare
-from rlkern.ops.checks import Fault, can_read, check_tensor, check_tokens, read_checked
-from rlkern.ops.checks import scored_tokens
+from rlkern.ops.checks import (
+    Fault,
+    can_read,
+    check_tensor,
+    check_tokens,
+    read_checked,
+    scored_tokens,
+)
+from rlkern.ops.formula import Formula
 from rlkern.ops.plan import UNITS
 from rlkern.ops.schedule import Metrics
 from rlkern.options import InputError, check_choice, check_number, refuse_unused
@@ -53,7 +56,9 @@ def _normalizer(count: float | Tensor | None, call: Call) -> Tensor | None:
     if not isinstance(count, Tensor):
         check_number("normalizer", count, at_least=0)
         return call.targets.new_full((), count or 1, dtype=score_dtype(call.dtype))
-    check_tensor("normalizer", count, (), (1,), device=None if count.is_cpu else call.targets.device)
+    check_tensor(
+        "normalizer", count, (), (1,), device=None if count.is_cpu else call.targets.device
+    )
     count = count.detach().reshape(()).to(score_dtype(call.dtype))
     if can_read(count):
         read_checked([Fault(~(count >= 0), count, "normalizer", "must be at least 0")])
@@ -79,6 +84,7 @@ def fused_loss(
     *,
     unit: str = "sequence",
     entropy: bool = False,
+    support: Tensor | None = None,
     bias: Tensor | None = None,
     logit_scale: float = 1.0,
     softcap: float | None = None,
@@ -100,15 +106,16 @@ def fused_loss(
     inputs, call = prepare(hidden, weight, targets, mask, *head)
     if unit == "pair":
         _need_rows(targets, "unit='pair'", pairs=True)
-    call = call._replace(unit="token" if unit == "sequence" and targets.dim() == 1 else unit)
+    unit = "token" if unit == "sequence" and targets.dim() == 1 else unit
+    call = call._replace(entropy_grad=bool(entropy), unit=unit)
 
-    def checked(logprobs: Tensor, entropies: Tensor) -> tuple[Tensor, Metrics]:
+    def checked(logprobs: Tensor, entropies: Tensor | None) -> tuple[Tensor, Metrics]:
         result = objective(logprobs, entropies) if entropy else objective(logprobs)
         value, metrics = result if isinstance(result, tuple) else (result, {})
         check_tensor("the objective's result", value, (), kind="float")
         return value, {k: v.detach() if isinstance(v, Tensor) else v for k, v in metrics.items()}
 
-    return LossOutput(*schedule.loss(checked, inputs, call, entropy_grad=entropy, trusted=False))
+    return LossOutput(*run.loss(checked, inputs, call, support))
 
 
 def grpo_loss(
@@ -134,6 +141,7 @@ def grpo_loss(
     sapo_temperature_pos: float = SAPO_TEMPERATURES[0],
     sapo_temperature_neg: float = SAPO_TEMPERATURES[1],
     skip_zero_advantage: bool = False,
+    support: Tensor | None = None,
     bias: Tensor | None = None,
     logit_scale: float = 1.0,
     softcap: float | None = None,
@@ -188,13 +196,9 @@ def grpo_loss(
         _per_token("weights", weights, call, per_row=True),
         count,
     )
-    terms = kernels.formulas(backend, hidden.device, call.dtype).token_terms
-
-    def objective(logprobs: Tensor, entropy: Tensor) -> tuple[Tensor, Metrics]:
-        return policy_loss(logprobs, entropy, batch, settings, terms)
-
-    bonus = entropy_coef != 0
-    return LossOutput(*schedule.loss(objective, inputs, call, entropy_grad=bonus, trusted=True))
+    formula = Formula(settings, batch, backend)
+    call = call._replace(entropy_grad=entropy_coef != 0)
+    return LossOutput(*run.loss(formula, inputs, call, support))
 
 
 def t2t_grpo_loss(
@@ -255,6 +259,7 @@ def dpo_loss(
     length_normalize: bool = False,
     length_penalty: float = 0.0,
     ld_alpha: float = 1.0,
+    support: Tensor | None = None,
     bias: Tensor | None = None,
     logit_scale: float = 1.0,
     softcap: float | None = None,
@@ -285,11 +290,7 @@ def dpo_loss(
     )
     ref = ref.where(filled if ref.dim() == 1 else call.scored, 0)
     batch = PreferenceBatch(call.scored, ref, margins, weights, _normalizer(normalizer, call))
-    terms = kernels.formulas(backend, hidden.device, call.dtype).pair_terms
-
-    def objective(logprobs: Tensor, entropy: Tensor) -> tuple[Tensor, Metrics]:
-        return preference_loss(logprobs, entropy, batch, settings, terms)
-
+    formula = Formula(settings, batch, backend)
     live = None if weights is None else (weights != 0).repeat(2)[:, None] & call.scored
     call = call._replace(unit="pair", live=live)
-    return LossOutput(*schedule.loss(objective, inputs, call, entropy_grad=False, trusted=True))
+    return LossOutput(*run.loss(formula, inputs, call, support))

@@ -7,18 +7,17 @@ which cannot hold E.
 """
 
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from rlkern import kernels
 from rlkern.kernels import products
-from rlkern.kernels.interface import ENTROPY, LOGPROB, TOTAL, score_dtype
+from rlkern.kernels.interface import ENTROPY, LOGPROB, TOTAL, Form, score_dtype
 from rlkern.ops.call import Call, Inputs
 from rlkern.ops.plan import make_plan
 
-Form = Literal["factored", "logits", "none"]
 Needs = Sequence[bool]  # whether hidden, weight and bias need a gradient
 
 
@@ -65,13 +64,18 @@ class Gradients:
 class Sweep:
     def __init__(self, inputs: Inputs, call: Call, *, balance: bool = False) -> None:
         hidden, weight, bias = inputs
-        self.inputs = Inputs(hidden.detach(), weight.detach(), bias if bias is None else bias.detach())
+        self.inputs = Inputs(
+            hidden.detach(), weight.detach(), bias if bias is None else bias.detach()
+        )
         self.call = call
-        self.dtype = products.product_dtype(call.dtype, hidden.device)
         self.wide = score_dtype(call.dtype)
-        self.backend = kernels.select(call.backend, hidden.device, call.dtype)
+        self.backend = kernels.select(call.backend, hidden.device, call.dtype, hidden.shape[1])
+        fused = self.backend.product is not None
+        self.dtype = call.dtype if fused else products.product_dtype(call.dtype, hidden.device)
         # A GPU casts the head once, as autocast does. The CPU casts it in blocks, in cache.
-        self.weight = self.inputs.weight if hidden.is_cpu else self.inputs.weight.to(self.dtype)
+        self.weight = self.inputs.weight
+        if fused or not hidden.is_cpu:
+            self.weight = self.weight.to(self.dtype)
         # Rows are aligned for 128-bit loads. The extra line keeps them off one CPU cache set.
         vocab = len(weight)
         self.stride = vocab + -vocab % 64 + (16 if hidden.is_cpu else 0)
@@ -80,9 +84,9 @@ class Sweep:
         self.scores = hidden.new_zeros(2, len(hidden), dtype=self.wide)
         self.buffer: Tensor | None = None
         self.kept: _Chunk | None = None
-
-    def form(self, entropy_grad: bool) -> Form:
-        return "logits" if entropy_grad or self.dtype == torch.float16 else "factored"
+        self.form: Form = (
+            "logits" if call.entropy_grad or self.dtype == torch.float16 else "factored"
+        )
 
     def results(self) -> tuple[Tensor, Tensor]:
         """The log-probs and entropies so far, 0 elsewhere, in the shape of the targets."""
@@ -119,13 +123,13 @@ class Sweep:
         grads: Gradients,
     ) -> None:
         """Adds the gradients of `chunks`, given dLoss/dlogprob and dLoss/dentropy a token."""
-        upstream = [g if g is None else g.reshape(-1) for g in (logprob_grad, entropy_grad)]
+        upstream = logprob_grad.flatten(), None if entropy_grad is None else entropy_grad.flatten()
         for rows in chunks:
             chunk, self.kept = self.kept, None
             if rows.start >= self.plan.live:
                 break
             if chunk is None or chunk.rows != rows:
-                chunk = self._score(rows, self.form(entropy_grad is not None))
+                chunk = self._score(rows, self.form)
             self._add_gradients(chunk, grads, *upstream)
 
     def positions(self, rows: slice) -> Tensor | slice:
@@ -145,16 +149,26 @@ class Sweep:
             hidden = hidden.masked_fill((targets < 0)[:, None], 0)
             ids = targets.clamp(0, len(self.weight) - 1)
         block = self._block(len(hidden))
-        products.project(hidden, self.weight, bias, block)
+        product, transform = self.backend.product, self.call.transform
+        if product is None:
+            products.project(hidden, self.weight, bias, block)
         if self.dtype == self.wide:
             picked = block.gather(1, ids[:, None])[:, 0]
         else:
-            # The target's logit enters every term, so it is computed again without rounding.
+            # The target's logit enters every term, so it is computed apart, without rounding.
             picked = self.weight[ids].to(self.dtype).to(self.wide).mul_(hidden).sum(1)
             picked = picked if bias is None else picked + bias[ids].to(self.dtype)
-        stats = self.backend.rows.score(
-            block, targets, picked, self.call.transform, exponentiate=form == "factored"
-        )
+        if product is None:
+            factored = form == "factored"
+            stats = self.backend.rows.score(
+                block, targets, picked, transform, exponentiate=factored
+            )
+        else:
+            self.weight, hidden = products.aligned(self.weight), products.aligned(hidden)
+            bias = None if bias is None else bias.to(self.dtype).contiguous()
+            # Logits that wait for a gradient pass keep three more bits as fp16.
+            block = block.view(torch.float16) if form == "logits" else block
+            stats = product(hidden, self.weight, bias, targets, picked, transform, block, form)
         return _Chunk(rows, form, hidden, block, picked, stats)
 
     def _add_gradients(
@@ -169,8 +183,12 @@ class Sweep:
         if chunk.form == "factored":
             v = (g * -transform.gain / stats[:, TOTAL])[:, None]
         else:
+            if self.backend.product:
+                # The stored logits are rounded, and their softmax must still sum to 1.
+                stats = self.backend.rows.score(block, targets, picked, transform)
             h = torch.zeros_like(g) if entropy_grad is None else entropy_grad[at]
-            self.backend.rows.gradient(block, targets, picked, transform, stats, g, h, block)
+            logits, block = block, block.view(self.dtype)
+            self.backend.rows.gradient(logits, targets, picked, transform, stats, g, h, block)
             v = g.new_ones(count, 1)
 
         if grads.hidden is not None:

@@ -4,9 +4,6 @@ Kernels loop with `while`, because Triton 3.6's interpreter cannot run `range` o
 under NumPy 2.4. Lengths and hyper-parameters are run-time arguments, so nothing recompiles.
 """
 
-from rlkern.kernels.triton import rows
-from rlkern.kernels.triton.groups import advantages, t2t_advantages
-from rlkern.kernels.triton.policy import token_terms
-from rlkern.kernels.triton.preference import pair_terms
+from rlkern.kernels.triton import encoder, gathered, groups, policy, preference, product, rows
 
-__all__ = ["advantages", "pair_terms", "rows", "t2t_advantages", "token_terms"]
+__all__ = ["encoder", "gathered", "groups", "policy", "preference", "product", "rows"]

@@ -4,15 +4,21 @@ from contextlib import nullcontext
 from typing import Any
 
 import torch
+import triton
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 
-def launch(kernel: Any, programs: int, first: Tensor, *args: Any, **options: Any) -> None:
+def interpreted() -> bool:
+    """The interpreter's bf16 products are wrong, so kernels widen their operands there."""
+    return bool(triton.knobs.runtime.interpret)
+
+
+def launch(kernel: Any, programs: int, /, *args: Any, **options: Any) -> None:
     if programs:
         # Triton launches on the current device, whichever one holds the tensors.
-        with torch.cuda.device(first.device) if first.is_cuda else nullcontext():
-            kernel[(programs,)](first, *args, **options)
+        with torch.cuda.device(args[0].device) if args[0].is_cuda else nullcontext():
+            kernel[(programs,)](*args, **options)
 
 
 class WithDerivative(torch.autograd.Function):

@@ -110,6 +110,14 @@ def finish(
 
 
 @triton.jit
+def store_target(at: tl.tensor, value: tl.tensor) -> tl.tensor:
+    """Returns the factor by which rounding changed `value`, which is negative."""
+    rounded = value.to(at.dtype.element_ty)
+    tl.store(at, rounded)
+    return tl.where(value < -1e-30, rounded.to(tl.float32) / value, 1.0)
+
+
+@triton.jit
 def store_stats(
     at: tl.tensor,
     logprob: tl.tensor,
@@ -181,7 +189,7 @@ def score_kernel(
         logprob, entropy, total, mean = finish(rest, weighted, (level - shift) * outer)
         if STORE:
             tl.debug_barrier()  # another thread has written the target's column
-            tl.store(row + target, -rest * slope)
+            total *= store_target(row + target, -rest * slope)
         elif mean > 64 * entropy:
             # The entropy is a small difference of large terms. About the log-sum-exp it is not.
             shift += tl.log(total) / outer
