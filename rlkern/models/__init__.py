@@ -1,0 +1,1 @@
+"""transformers causal language models: their head, their tokens and their hidden states."""

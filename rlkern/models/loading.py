@@ -1,0 +1,20 @@
+"""Loading from the hub or a folder, with errors that name the model."""
+
+from typing import Any
+
+from rlkern.options import InputError
+
+
+def pretrained(auto_class: Any, name: str, **options: Any) -> Any:
+    try:
+        return auto_class.from_pretrained(name, trust_remote_code=False, **options)
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot load the model {name!r}: {error}") from error
+
+
+def pretrained_model(auto_class: Any, name: str, **options: Any) -> Any:
+    """Refuses a checkpoint that lacks weights, which transformers would fill at random."""
+    model, report = pretrained(auto_class, name, output_loading_info=True, **options)
+    if missing := sorted(report["missing_keys"]):
+        raise InputError(f"{name!r} has no weights for {missing[0]} of {type(model).__name__}")
+    return model.eval()

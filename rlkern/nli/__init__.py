@@ -1,0 +1,5 @@
+"""Batched natural-language-inference scoring."""
+
+from rlkern.nli.scorer import NLIScorer
+
+__all__ = ["NLIScorer"]
