@@ -1,0 +1,3 @@
+from rlkern.cli import main
+
+main()

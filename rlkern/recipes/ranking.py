@@ -1,0 +1,56 @@
+"""Turns scored candidates into preference pairs."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from rlkern.recipes.questions import Question
+from rlkern.rewards.explanations import REWARDS, Signals
+from rlkern.rollout import Trajectory
+
+ENOUGH_PAIRS = 150  # for the multiplicative reward to be chosen
+
+
+class Candidate(NamedTuple):
+    trajectory: Trajectory
+    signals: Signals
+
+
+class Group(NamedTuple):
+    question: Question
+    candidates: list[Candidate]
+
+
+class Ranking(NamedTuple):
+    reward: str
+    pairs: list[tuple[Question, Candidate, Candidate]]  # chosen, then rejected
+    dropped: Counter[str]  # questions, by the rule that they fell to
+
+    def describe(self) -> str:
+        total = len(self.pairs) + self.dropped.total()
+        counts = "".join(f"; {count} had {rule}" for rule, count in self.dropped.most_common())
+        return f"{len(self.pairs)} pairs from {total} questions ({self.reward} reward){counts}"
+
+
+def rank(groups: Sequence[Group], name: str, min_gap: float) -> Ranking:
+    """Each question's best candidate against its worst."""
+    if name == "auto":
+        ranking = rank(groups, "multiplicative", min_gap)
+        mixed = len({group.question.domain for group in groups}) > 1
+        enough = len(ranking.pairs) >= ENOUGH_PAIRS
+        return ranking if enough and not mixed else rank(groups, "additive", min_gap)
+
+    reward, ranking = REWARDS[name], Ranking(name, [], Counter())
+    for question, candidates in groups:
+        distinct = {text: c for c in candidates if (text := c.trajectory.text.strip())}
+        ordered = sorted(distinct.values(), key=lambda candidate: reward(candidate.signals))
+        allowed = [candidate for candidate in ordered if reward.passes(candidate.signals)]
+        if len(ordered) < 2:
+            ranking.dropped["fewer than two different candidates"] += 1
+        elif not allowed:
+            ranking.dropped["no candidate that covers the answer"] += 1
+        elif (gap := reward(allowed[-1].signals) - reward(ordered[0].signals)) < min_gap or not gap:
+            ranking.dropped[f"best and worst closer than {min_gap:g} (--min-gap)"] += 1
+        else:
+            ranking.pairs.append((question, allowed[-1], ordered[0]))
+    return ranking

@@ -1,0 +1,6 @@
+"""Strings in, numbers out; usable from any trainer."""
+
+from rlkern.rewards.answers import math_correct
+from rlkern.rewards.explanations import answer_coverage, mask_answer
+
+__all__ = ["answer_coverage", "mask_answer", "math_correct"]

@@ -1,0 +1,150 @@
+"""rlkern, the bare products and each peer, as one forward and backward step on the same data.
+
+Peers that score tokens get only the unmasked rows, which is their best case.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from rlkern.kernels.products import product_dtype
+from rlkern.ops import dpo_loss, grpo_loss
+from rlkern.tools.bench.cases import BETA, Data
+
+
+class Outcome(NamedTuple):
+    logprobs: Tensor | None = None
+    hidden_grad: Tensor | None = None
+
+
+Step = Callable[[], Outcome]
+
+
+class UnsupportedError(Exception):
+    pass
+
+
+def _refuse(data: Data, *options: str) -> None:
+    for name in options:
+        if getattr(data.case, name):
+            raise UnsupportedError(f"has no {name}")
+
+
+def _backward(data: Data, loss: Tensor, logprobs: Tensor | None = None) -> Outcome:
+    return Outcome(logprobs, torch.autograd.grad(loss, data.leaves)[0])
+
+
+def bare(data: Data) -> Step:
+    """Three products (two if frozen) into buffers that exist, in the device's faster dtype."""
+    dtype = product_dtype(data.hidden.dtype, data.device)
+    x, w = data.hidden.detach()[data.mask].to(dtype), data.weight.detach().to(dtype)
+    logits = x.new_empty(len(x), len(w) + -len(w) % 64)[:, : len(w)]
+    x_grad, w_grad = torch.empty_like(x), None if data.case.frozen else torch.empty_like(w)
+
+    def step() -> Outcome:
+        torch.mm(torch.mm(x, w.T, out=logits), w, out=x_grad)
+        if w_grad is not None:
+            torch.mm(logits.T, x, out=w_grad)
+        return Outcome()
+
+    return step
+
+
+def fused(data: Data, backend: str = "auto", **options: Any) -> Step:
+    inputs = (data.hidden, data.weight, data.targets, data.mask)
+    options |= {"softcap": data.case.softcap, "support": data.support, "backend": backend}
+    ref = torch.zeros_like(data.advantages)
+
+    def step() -> Outcome:
+        if data.case.loss == "dpo":
+            out = dpo_loss(*inputs, ref, beta=BETA, length_normalize=True, **options)
+        else:
+            out = grpo_loss(*inputs, data.advantages, skip_zero_advantage=True, **options)
+        return _backward(data, out.loss, out.logprobs)
+
+    return step
+
+
+def _per_token(
+    data: Data, score: Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
+) -> Step:
+    kept = data.mask.flatten().nonzero()[:, 0] if data.case.masked else slice(None)
+    targets = data.targets.flatten()[kept]
+    support = None if data.support is None else data.support.flatten(0, 1)[kept]
+
+    def step() -> Outcome:
+        logprobs = torch.zeros(data.targets.shape, device=data.device)
+        logprobs.view(-1)[kept] = score(
+            data.hidden.flatten(0, 1)[kept], data.weight, targets, support
+        )
+        return _backward(data, data.objective(logprobs), logprobs.detach())
+
+    return step
+
+
+def eager(data: Data) -> Step:
+    return _per_token(data, data.logprobs)
+
+
+def compiled(data: Data) -> Step:
+    torch.compiler.reset()  # or a long sweep would reach the recompile limit and run eagerly
+    return _per_token(data, torch.compile(data.logprobs, dynamic=False))
+
+
+def trl(data: Data) -> Step:
+    from trl.kernels import ChunkedLogProbFunction
+
+    def score(hidden: Tensor, weight: Tensor, targets: Tensor, support: Tensor | None) -> Tensor:
+        options = (1.0, 32768, data.case.softcap, 1.0, (), support)  # the chunk of TRL's trainers
+        return ChunkedLogProbFunction.apply(hidden, weight, None, targets, *options)[0]
+
+    return _per_token(data, score)
+
+
+def verl(data: Data) -> Step:
+    from verl.utils.experimental.torch_functional import FusedLinearForPPO
+
+    _refuse(data, "softcap", "support")
+    module = FusedLinearForPPO()
+    return _per_token(data, lambda hidden, weight, targets, _: module(hidden, weight, targets)[0])
+
+
+def liger_op(data: Data) -> Step:
+    from liger_kernel.ops import LigerFusedLinearScaledCrossEntropyFunction as Function
+
+    _refuse(data, "softcap", "support")
+    return _per_token(
+        data, lambda hidden, weight, targets, _: -Function.apply(hidden, weight, targets)
+    )
+
+
+def liger(data: Data) -> Step:
+    from liger_kernel.chunked_loss import LigerFusedLinearDPOLoss, LigerFusedLinearGRPOLoss
+
+    _refuse(data, "softcap", "support")
+    if data.case.loss == "dpo":
+        dpo = LigerFusedLinearDPOLoss(beta=BETA, use_ref_model=False, average_log_prob=True)
+        labels = data.targets.where(data.mask, -100)
+        return lambda: _backward(data, dpo(data.weight, data.hidden, labels)[0])
+    grpo = LigerFusedLinearGRPOLoss(beta=0.0, use_ref_model=False)
+    inputs = (data.hidden, data.weight, data.targets, data.mask.float(), data.advantages)
+    return lambda: _backward(data, grpo(*inputs)[0])
+
+
+PROVIDERS: dict[str, Callable[[Data], Step]] = {
+    "bare": bare,
+    "rlkern": fused,
+    "eager": eager,
+    "torch.compile": compiled,
+    "trl": trl,
+    "liger": liger,
+    "liger-op": liger_op,
+    "verl": verl,
+}
+BACKEND_PROVIDERS: dict[str, Callable[[Data], Step]] = {
+    f"rlkern:{name}": partial(fused, backend=name)
+    for name in ("torch", "cpu", "triton", "triton-product", "cuda")
+}

@@ -1,0 +1,40 @@
+"""Means with bootstrap intervals, and the table that shows them."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from rich.console import Console
+from rich.table import Table
+
+Samples = Mapping[str, Sequence[float]]  # a metric's value for each row
+_RESAMPLES = 1000
+
+
+class Summary(NamedTuple):
+    means: dict[str, float]
+    intervals: dict[str, list[float]]  # 95%, by the percentile bootstrap over rows
+
+
+def by_name(rows: Sequence[Mapping[str, float]]) -> Samples:
+    return {name: [row[name] for row in rows] for name in rows[0]}
+
+
+def summarize(samples: Samples) -> Summary:
+    values = torch.tensor(list(samples.values()), dtype=torch.float64)
+    rows, generator = values.shape[1], torch.Generator().manual_seed(0)
+    draws = (torch.randint(rows, (rows,), generator=generator) for _ in range(_RESAMPLES))
+    means = torch.stack([values[:, draw].mean(1) for draw in draws])
+    bounds = means.quantile(torch.tensor([0.025, 0.975], dtype=torch.float64), dim=0)
+    return Summary(
+        dict(zip(samples, values.mean(1).tolist(), strict=True)),
+        dict(zip(samples, bounds.T.tolist(), strict=True)),
+    )
+
+
+def print_table(console: Console, title: str, columns: Mapping[str, Summary]) -> None:
+    table = Table("metric", *columns, title=title, caption="mean [95% bootstrap interval]")
+    for name in next(iter(columns.values())).means:
+        cells = [(column.means[name], *column.intervals[name]) for column in columns.values()]
+        table.add_row(name, *("{:.3f} [{:.3f}, {:.3f}]".format(*cell) for cell in cells))
+    console.print(table)
