@@ -1,0 +1,128 @@
+"""Compiles every Triton kernel for a GPU without one, and prints each one's resources as JSON.
+
+It runs the real launchers with the launch itself replaced, so that what is compiled is the
+specialisation that a GPU would get. Run it without TRITON_INTERPRET, and give it 80 or 90.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
+from triton.runtime.jit import JITFunction, create_function_from_signature
+
+from rlkern.kernels.encoder import Norm, Packing, Positions
+from rlkern.kernels.interface import Transform
+from rlkern.kernels.routes import DEFAULT_TILE, candidate_tiles
+from rlkern.kernels.triton import encoder, gathered, groups, policy, preference, product, rows
+from rlkern.objectives.advantages import Shaping
+from rlkern.objectives.policy import PolicyBatch, PolicySettings
+from rlkern.objectives.preference import PreferenceBatch, PreferenceSettings
+
+TARGET = GPUTarget("cuda", int(sys.argv[1]), 32)
+COMPILED = {}
+
+
+def compile_instead(kernel, *args, grid, warmup, **keywords):
+    backend = make_backend(TARGET)
+    binder = create_function_from_signature(kernel.signature, kernel.params, backend)
+    bound, specialization, options = binder(*args, **keywords)
+    key = (kernel.__name__, str(specialization), str(options))
+    if key in COMPILED:
+        return
+    options, signature, constants, attributes = kernel._pack_args(
+        backend, keywords, bound, specialization, options
+    )
+    source = ASTSource(kernel, signature, constants, attributes)
+    compiled = triton.compile(source, target=TARGET, options=options.__dict__)
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(compiled.asm["cubin"])
+        file.flush()
+        usage = subprocess.check_output(
+            [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True
+        )
+    ptx = compiled.asm["ptx"]
+    COMPILED[key] = {
+        "kernel": kernel.__name__,
+        "options": {**keywords, "dtype": str(args[0].dtype)},
+        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
+        "stack": int(re.search(r"STACK:(\d+)", usage)[1]),
+        "shared": compiled.metadata.shared,
+        "features": [
+            word
+            for word in ("wgmma", "cp.async.bulk.tensor", "cp.async.cg", "ld.global.v4")
+            if word in ptx
+        ],
+    }
+
+
+def launch_all(count, value):
+    """`count` is a length and `value` a hyper-parameter. Neither may change what is compiled."""
+    ids, floats = torch.zeros(count + 1, dtype=torch.long)[count % 2 :][:count], torch.zeros(count)
+    plain, capped = Transform.of(1, None, value), Transform.of(1, 30, value)
+    for dtype, transform in [
+        (torch.bfloat16, plain),
+        (torch.bfloat16, capped),
+        (torch.float32, capped),
+        (torch.float16, plain),
+    ]:
+        logits = torch.empty(count, 50304, dtype=dtype)[:, :50257]
+        for store in (False, True)[: 1 + (dtype != torch.float16)]:
+            stats = rows.score(logits, ids, floats, transform, exponentiate=store)
+        rows.gradient(logits, ids, floats, transform, stats, floats, floats, logits)
+
+    hidden, weight = (torch.empty(size, 1024, dtype=torch.bfloat16) for size in (count, 50257))
+    out = torch.empty(count, 50304, dtype=torch.bfloat16)[:, :50257]
+    for bias, transform, form in [
+        (None, plain, "none"),
+        (None, plain, "logits"),
+        (weight[:, 0].clone(), capped, "factored"),
+    ]:
+        block = out.view(torch.float16) if form == "logits" else out
+        product.score(hidden, weight, bias, ids, floats, transform, block, form, DEFAULT_TILE)
+    rows.gradient(out.view(torch.float16), ids, floats, plain, stats, floats, floats, out)
+    for tile in candidate_tiles(TARGET.arch >= 90):
+        product.score(hidden, weight, None, ids, floats, plain, out, "factored", tile)
+    gathered.dots(hidden, weight, torch.zeros(count, count, dtype=torch.long))
+    gathered.bag_sums(weight, ids.clone(), floats, ids.clone(), torch.bfloat16)
+
+    groups.advantages(floats, ids.clone(), by_std=False)
+    groups.t2t_advantages(
+        floats, floats, floats.bool(), ids.clone(), Shaping(count, 1, value / 4), by_std=True
+    )
+    tokens = torch.zeros(2 * count, count)
+    for other in (None, tokens):
+        batch = PolicyBatch(tokens.bool(), tokens, other, other, other, None)
+        policy.token_terms(tokens, batch, PolicySettings(beta=value, epsilon=value))
+    for ref, margins in ((tokens, floats), (tokens[:, 0], None)):
+        settings = PreferenceSettings(beta=value, length_normalize=margins is None, ld_alpha=value)
+        preference.pair_terms(
+            tokens, PreferenceBatch(tokens.bool(), ref, margins, None, None), settings
+        )
+
+    for dtype in (torch.float16, torch.float32):
+        q, k, v = torch.empty(count, 3, 12, 64, dtype=dtype).unbind(1)
+        table, tiles = (
+            torch.empty(12, 1025, 64, dtype=dtype),
+            torch.zeros(count, 5, dtype=torch.long),
+        )
+        encoder.attend(
+            q, k, v, Positions(table, table), Packing((), tiles, tiles), first_only=False
+        )
+        norm = Norm(torch.empty(768), torch.empty(768), value)
+        encoder.add_norm(torch.empty(count, 768), torch.empty(count, 768, dtype=dtype), norm)
+
+
+if __name__ == "__main__":
+    JITFunction.run = compile_instead
+    product.uses_descriptors = lambda device: TARGET.arch >= 90
+    launch_all(16, 1.0)
+    first = len(COMPILED)
+    for length in range(17, 81):
+        launch_all(length, length / 100)
+    print(json.dumps({"recompiled": len(COMPILED) - first, "kernels": list(COMPILED.values())}))

@@ -1,0 +1,62 @@
+"""What can be known about the GPU code without a GPU: that it compiles, and compiles well."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+triton = pytest.importorskip("triton")
+
+
+@pytest.fixture(scope="module")
+def reports():
+    env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "tests.compile_triton"]
+    running = {
+        arch: subprocess.Popen([*command, str(arch)], cwd=ROOT, env=env, stdout=subprocess.PIPE)
+        for arch in (80, 90)
+    }
+    return {arch: json.loads(process.communicate()[0]) for arch, process in running.items()}
+
+
+@pytest.mark.parametrize("arch", [80, 90])
+def test_every_triton_kernel_compiles_once_with_no_spills(reports, arch):
+    sources = "".join(path.read_text() for path in ROOT.glob("rlkern/kernels/triton/*.py"))
+    compiled = reports[arch]["kernels"]
+    assert {own["kernel"] for own in compiled} == set(re.findall(r"def (\w+_kernel)\(", sources))
+    assert [own for own in compiled if own["stack"]] == []
+    assert reports[arch]["recompiled"] == 0
+
+
+@pytest.mark.parametrize(
+    ("arch", "kernel", "features"),
+    [
+        (90, "product_kernel", {"wgmma", "cp.async.bulk.tensor"}),
+        (80, "product_kernel", {"cp.async.cg"}),
+        (90, "score_kernel", {"ld.global.v4"}),
+        (90, "gradient_kernel", {"ld.global.v4"}),
+    ],
+)
+def test_kernels_use_the_wide_instructions(reports, arch, kernel, features):
+    assert all(
+        features <= set(own["features"])
+        for own in reports[arch]["kernels"]
+        if own["kernel"] == kernel
+    )
+
+
+def test_the_cuda_extension_is_built_for_both_generations_with_no_spills():
+    wanted = os.environ.get("RLKERN_CUDA")
+    if wanted == "0" or not (wanted or shutil.which("nvcc")):
+        pytest.skip("the CUDA extension is not built here")
+    command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", find_spec("rlkern._cuda").origin]
+    usage = subprocess.check_output(command, text=True)
+    assert {"sm_80", "sm_90"} <= set(re.findall(r"sm_\d+", usage))
+    assert set(re.findall(r"STACK:(\d+)", usage)) == {"0"}

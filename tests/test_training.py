@@ -1,0 +1,267 @@
+"""The command line from end to end, on tiny random models."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+from benchmarks.nli import random_deberta
+from rlkern.cli import main
+from rlkern.recipes.word_problems import word_problems
+from tests import tiny, two_ranks
+from tests.kernels.test_encoder import SMALL
+from tests.tiny import read_lines, write_rows
+
+PROBLEMS = [{"question": f"a {i} b", "answer": "3"} for i in range(40)]
+QUESTIONS = [
+    {"question": f"sun {i}", "answer": "rain", "explanation": "sun rain", "rating": i}
+    for i in range(30)
+]
+BY_LENGTH = "tests.test_rewards:by_length"
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return tiny.saved(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="module")
+def judges(tmp_path_factory, model):
+    nli = random_deberta(str(tmp_path_factory.mktemp("nli")), **SMALL)
+    return {"nli_model": nli, "second_nli_model": nli, "verifier": model}
+
+
+def flags(**options):
+    return [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+
+
+def train(recipe, folder, model, rows=None, **options):
+    data = {"data": write_rows(folder.with_suffix(".jsonl"), rows)} if rows else {}
+    main(
+        [
+            "train",
+            recipe,
+            *flags(model=model, output_dir=folder, **{"max_new_tokens": 6} | data | options),
+        ]
+    )
+    return json.loads((folder / "summary.json").read_text())
+
+
+def weights(folder):
+    transformers.AutoTokenizer.from_pretrained(folder)
+    return transformers.AutoModelForCausalLM.from_pretrained(folder).state_dict()
+
+
+def test_t2t_grpo_learns_and_writes_its_run(tmp_path, model, capsys):
+    summary = train(
+        "t2t-grpo", tmp_path / "run", model, PROBLEMS, max_steps=30, learning_rate=5e-3, beta=0.001
+    )
+    assert summary["after"]["accuracy"] >= summary["before"]["accuracy"] + 0.5
+    rows = read_lines(tmp_path / "run" / "metrics.jsonl")
+    assert [row["step"] for row in rows] == list(range(1, 31))
+    assert {"loss", "reward", "step_time", "entropy", "grad_norm"} <= set(rows[0])
+    assert rows[0]["kl"] == pytest.approx(0, abs=1e-6) and rows[-1]["kl"] > 0.1
+    assert weights(tmp_path / "run" / "model").keys() == weights(model).keys()
+    assert "Held-out results" in capsys.readouterr().out
+
+
+def test_a_seed_fixes_the_run(tmp_path, model):
+    for name, seed in (("a", 1), ("b", 1), ("c", 2)):
+        train("t2t-grpo", tmp_path / name, model, PROBLEMS, max_steps=2, seed=seed)
+    a, b, c = (weights(tmp_path / name / "model")["lm_head.weight"] for name in "abc")
+    assert torch.equal(a, b) and not torch.equal(a, c)
+
+
+def test_long_prompts_are_counted_and_held_out_prompts_are_not_trained_on(tmp_path, model):
+    rows = [*PROBLEMS, {"question": "a " * 20, "answer": "3"}]
+    held = write_rows(tmp_path / "held.jsonl", PROBLEMS[:5])
+    options = {"max_steps": 1, "instruction": "", "eval_data": held}
+    summary = train("t2t-grpo", tmp_path / "run", model, rows, max_prompt_tokens=16, **options)
+    assert summary["train"] == {"rows": 35, "skipped_long_prompts": 1}
+    with pytest.raises(SystemExit, match="every train prompt is over 2 tokens"):
+        train("t2t-grpo", tmp_path / "other", model, rows, max_prompt_tokens=2, **options)
+
+
+def test_the_example_holds_out_its_numbers():
+    numbers = [
+        {tuple(w for w in q.replace(".", "").split() if w.isdigit()) for q, _ in part}
+        for part in word_problems()
+    ]
+    assert numbers[0] and numbers[1] and not numbers[0] & numbers[1]
+
+
+def test_bad_input_stops_before_a_model_loads_and_loses_nothing(tmp_path):
+    with pytest.raises(SystemExit, match=r"run\.jsonl, line 41: there is no 'answer'"):
+        train("t2t-grpo", tmp_path / "run", "no such model", [*PROBLEMS, {"question": "q"}])
+    with pytest.raises(SystemExit, match="group_size must be at least 2"):
+        train("t2t-grpo", tmp_path / "run", "no such model", group_size=1)
+    assert not (tmp_path / "run").exists()
+    with pytest.raises(SystemExit, match="is in use"):
+        train("t2t-grpo", tmp_path, "no such model")
+
+
+def test_a_loss_that_is_not_finite_stops_with_the_last_good_model(tmp_path, model, monkeypatch):
+    clip, norms = torch.nn.utils.clip_grad_norm_, iter([1.0, torch.nan])
+    monkeypatch.setattr(torch.nn.utils, "clip_grad_norm_", lambda *args: clip(*args) * next(norms))
+    with pytest.raises(SystemExit, match="step 2 has loss"):
+        train("t2t-grpo", tmp_path / "run", model, PROBLEMS, max_steps=3)
+    assert all(tensor.isfinite().all() for tensor in weights(tmp_path / "run" / "model").values())
+
+
+def test_hybrid_dpo_then_its_pair_file(tmp_path, model, judges):
+    options = judges | {
+        "verifier": BY_LENGTH,
+        "reward": "verifier",
+        "learning_rate": 3e-3,
+        "max_new_tokens": 5,
+    }
+    summary = train(
+        "hybrid-dpo",
+        tmp_path / "run",
+        model,
+        QUESTIONS,
+        sft_epochs=1,
+        epochs=6,
+        temperature=2,
+        **options,
+    )
+    names = {
+        "nli",
+        "masked_nli",
+        "second_nli",
+        "coverage",
+        "verifier",
+        "mean_length",
+        "repetition",
+        "restatement",
+        "seconds",
+    }
+    assert names <= set(summary["before"]) == set(summary["intervals"]["after"])
+    rows, pairs = (read_lines(tmp_path / "run" / name) for name in ("metrics.jsonl", "pairs.jsonl"))
+    dpo = [row for row in rows if row["stage"] == "dpo"]
+    assert rows[0]["stage"] == "sft"
+    assert dpo[0]["loss"] == pytest.approx(0.693147, abs=1e-4)  # the reference is the SFT model
+    assert dpo[-1]["loss"] < 0.6
+    assert len(read_lines(tmp_path / "run" / "candidates.jsonl")) == 3 * 27
+    assert len(pairs) == summary["pairs"]["kept"] > 0
+    assert all(len(pair["chosen"].split()) > len(pair["rejected"].split()) for pair in pairs)
+
+    again = train(
+        "hybrid-dpo", tmp_path / "again", model, data=tmp_path / "run" / "pairs.jsonl", max_steps=2
+    )
+    assert again["steps"] == 2 and "accuracy" in again["after"]
+
+
+def test_the_hybrid_example_runs(tmp_path, model, judges):
+    summary = train("hybrid-dpo", tmp_path / "run", model, max_steps=1, min_gap=0, **judges)
+    assert summary["held_out"]["rows"] == 16 and summary["steps"] == 1
+
+
+def test_no_pairs_says_why(tmp_path, model, judges):
+    with pytest.raises(
+        SystemExit, match=r"0 pairs from 27 questions.*had best and worst closer than 2"
+    ):
+        train("hybrid-dpo", tmp_path / "run", model, QUESTIONS, min_gap=2, **judges)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "file"),
+    [
+        ("t2t-grpo", "gsm8k-train.jsonl"),
+        ("t2t-grpo", "math500-first300.jsonl"),
+        ("hybrid-dpo", "copa-sse-train.jsonl"),
+        ("hybrid-dpo", "gsm8k-test.jsonl"),
+    ],
+)
+def test_public_files_as_they_stand(tmp_path, model, judges, public_data, recipe, file):
+    options = judges | {"min_gap": 0} if recipe == "hybrid-dpo" else {}
+    assert (
+        train(
+            recipe,
+            tmp_path / "run",
+            model,
+            data=public_data / file,
+            max_steps=1,
+            eval_size=4,
+            **options,
+        )["steps"]
+        == 1
+    )
+
+
+def test_score(tmp_path, judges, capsys):
+    rows = [row | {"explanation": "sun " * (1 + row["rating"] // 8)} for row in QUESTIONS]
+    options = flags(
+        data=write_rows(tmp_path / "in.jsonl", rows),
+        output=tmp_path / "out.jsonl",
+        **judges | {"verifier": BY_LENGTH},
+    )
+    main(["score", *options])
+    assert [row["verifier"] for row in read_lines(tmp_path / "out.jsonl")][::8] == [
+        0.25,
+        0.5,
+        0.75,
+        1,
+    ]
+    assert "Rank correlation of verifier with 30 ratings: 0.9" in capsys.readouterr().out
+    with pytest.raises(SystemExit, match="File exists"):
+        main(["score", *options])
+
+
+def on_two_ranks(*arguments):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    env = os.environ | {
+        "ACCELERATE_USE_CPU": "true",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "OMP_NUM_THREADS": "1",
+    }
+    launcher = [
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--master-addr=127.0.0.1",
+        f"--master-port={port}",
+    ]
+    subprocess.run(
+        [sys.executable, "-m", *launcher, "-m", *arguments],
+        cwd=Path(__file__).parents[1],
+        env=env,
+        check=True,
+        timeout=300,
+    )
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="compares with one CPU process")
+def test_two_ranks_match_one_process(tmp_path):
+    on_two_ranks("tests.two_ranks", str(tmp_path))
+    first, second = (torch.load(tmp_path / f"rank{rank}.pt") for rank in (0, 1))
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    torch.testing.assert_close(first, two_ranks.results(1000)[1])
+    assert first["one idle"][0] == 1
+
+
+@pytest.mark.parametrize("recipe", ["t2t-grpo", "hybrid-dpo"])
+def test_recipes_on_two_ranks(tmp_path, model, judges, recipe):
+    options = {
+        "model": model,
+        "output_dir": tmp_path / "run",
+        "max_steps": 2,
+        "max_new_tokens": 6,
+        "prompts_per_step": 1,
+        "eval_size": 1,
+    }
+    on_two_ranks(
+        "rlkern",
+        "train",
+        recipe,
+        *flags(**options, **judges | {"min_gap": 0} if recipe == "hybrid-dpo" else {}),
+    )
+    assert len(read_lines(tmp_path / "run" / "metrics.jsonl")) == 2
+    assert len(read_lines(tmp_path / "run" / "eval-after.jsonl")) == 1
