@@ -11,6 +11,7 @@
 //   columns(start)           the column of each lane
 //   load, store              a pack, of which only `count` columns may be touched
 //   put, rounded, lane       writes one element; the value that it would hold; the first lane
+//   larger(a, b)             a > b ? a : b, in each lane
 //   exp2, any_above          2^x, exactly 0 at kFloor; a test over the lanes
 //   sum, max, leads()        reductions over the team, which are also barriers
 //
@@ -57,7 +58,7 @@ struct Row {
   static RLKERN_INLINE Vec splat(float x) { return x - Vec{}; }
 
   // Keeps NaN, and turns -inf into a number whose product with E is 0.
-  static RLKERN_INLINE Vec floored(Vec x) { return x < kFloor ? splat(kFloor) : x; }
+  static RLKERN_INLINE Vec floored(Vec x) { return Team::larger(splat(kFloor), x); }
 
   RLKERN_INLINE Vec bits(Vec level, float shift) const {
     return floored((level - shift) * (outer * kLog2e));
@@ -105,7 +106,7 @@ struct Row {
       }
       if (is_edge(at)) blank(pack, at, kFloor);
       RLKERN_UNROLL
-      for (int i = 0; i < kParts; ++i) top = pack[i] > top ? pack[i] : top;
+      for (int i = 0; i < kParts; ++i) top = Team::larger(pack[i], top);
       if (Team::any_above(top, kGap)) break;
       RLKERN_UNROLL
       for (int i = 0; i < kParts; ++i) {
@@ -131,7 +132,7 @@ struct Row {
       Team::load(pack, in + at, vocab - at);
       if (is_edge(at)) blank(pack, at, -INFINITY);
       RLKERN_UNROLL
-      for (int i = 0; i < kParts; ++i) top = pack[i] > top ? pack[i] : top;
+      for (int i = 0; i < kParts; ++i) top = Team::larger(pack[i], top);
     }
     Vec level = splat(Team::max(top));
     cap(level);

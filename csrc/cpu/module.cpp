@@ -1,4 +1,6 @@
 // rlkern._cpu: picks the instruction set at run time.
+#include <sys/mman.h>
+
 #include "../bind.h"
 #include "rows.h"
 
@@ -24,10 +26,20 @@ void run(const rlkern::Job& job, int threads, int lanes) {
   rlkern::run_rows<4>(job, threads);
 }
 
+// Asks for 2 MiB pages inside a fresh buffer, which makes first touching it several times cheaper.
+void prefer_huge_pages([[maybe_unused]] uintptr_t address, [[maybe_unused]] size_t bytes) {
+#if defined(MADV_HUGEPAGE)
+  constexpr uintptr_t kMask = (1 << 21) - 1;
+  const uintptr_t start = (address + kMask) & ~kMask, stop = (address + bytes) & ~kMask;
+  if (stop > start) madvise(reinterpret_cast<void*>(start), stop - start, MADV_HUGEPAGE);
+#endif
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_cpu, module) {
   rlkern::bind_job(module);
   module.attr("lanes") = widest_lanes();
+  module.def("prefer_huge_pages", &prefer_huge_pages);
   module.def("run", &run, pybind11::call_guard<pybind11::gil_scoped_release>());
 }

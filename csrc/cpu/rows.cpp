@@ -124,6 +124,14 @@ struct Team {
     return p * (Vec)((Words)rounded << 23);
   }
 
+  static RLKERN_INLINE Vec larger(Vec a, Vec b) {
+#if defined(__AVX2__) && RLKERN_LANES == 8
+    return _mm256_max_ps(a, b);  // GCC would compare and blend
+#else
+    return a > b ? a : b;
+#endif
+  }
+
   static RLKERN_INLINE bool any_above(Vec x, float limit) {
 #if defined(__AVX512F__) && RLKERN_LANES == 16
     return _mm512_cmp_ps_mask(x, _mm512_set1_ps(limit), _CMP_GT_OQ);

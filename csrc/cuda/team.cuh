@@ -17,6 +17,7 @@ struct Block {
   static RLKERN_INLINE float lane(float x) { return x; }
   static RLKERN_INLINE int columns(int start) { return start; }
   static RLKERN_INLINE float exp2(float x) { return x <= kFloor ? 0.f : exp2f(x); }
+  static RLKERN_INLINE float larger(float a, float b) { return a > b ? a : b; }
   static RLKERN_INLINE bool any_above(float x, float limit) { return x > limit; }
 
   template <class T>

@@ -1,5 +1,7 @@
 """The C++ and CUDA row kernels. This is the only file that hands addresses to compiled code."""
 
+from collections.abc import Sequence
+from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
@@ -11,6 +13,15 @@ from rlkern.kernels.interface import Transform, row_layout
 # Op and Dtype in csrc/job.h.
 _SCORE, _EXPONENTIATE, _GRADIENT = range(3)
 _DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+
+
+def large_empty(like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """`new_empty` for buffers whose page faults would otherwise cost a CPU as much as a product."""
+    tensor = like.new_empty(shape, dtype=dtype)
+    if tensor.is_cpu and tensor.nbytes >= 1 << 23:
+        with suppress(ImportError):
+            import_module("rlkern._cpu").prefer_huge_pages(tensor.data_ptr(), tensor.nbytes)
+    return tensor
 
 
 class NativeKernels:

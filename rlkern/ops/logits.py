@@ -8,6 +8,7 @@ from torch.autograd.function import once_differentiable
 
 from rlkern import kernels
 from rlkern.kernels.interface import ENTROPY, LOGPROB, Transform, score_dtype
+from rlkern.kernels.native import large_empty
 from rlkern.ops.opaque import opaque
 
 
@@ -31,7 +32,7 @@ def logit_gradient(
     backend: str,
 ) -> Tensor:
     rows = kernels.select(backend, logits.device, logits.dtype).rows
-    out, transform = logits.new_empty(logits.shape), Transform(0.0, scale)
+    out, transform = large_empty(logits, logits.shape, logits.dtype), Transform(0.0, scale)
     grads = logprob_grad, entropy_grad
     rows.gradient(logits, targets, picked, transform, stats, *grads, out.flatten(0, -2))
     return out

@@ -15,6 +15,7 @@ from torch import Tensor
 from rlkern import kernels
 from rlkern.kernels import products
 from rlkern.kernels.interface import ENTROPY, LOGPROB, TOTAL, Form, score_dtype
+from rlkern.kernels.native import large_empty
 from rlkern.ops.call import Call, Inputs
 from rlkern.ops.plan import make_plan
 
@@ -36,7 +37,7 @@ class Gradients:
     def __init__(self, inputs: Inputs, needs: Needs, dtypes: Sequence[torch.dtype]) -> None:
         self.dtypes = [None if tensor is None else tensor.dtype for tensor in inputs]
         self.hidden, self.weight, self.bias = (
-            tensor.new_empty(tensor.shape, dtype=dtype) if tensor is not None and needed else None
+            large_empty(tensor, tensor.shape, dtype) if tensor is not None and needed else None
             for tensor, needed, dtype in zip(inputs, needs, dtypes, strict=True)
         )
         self.started = False
@@ -49,11 +50,12 @@ class Gradients:
         """The sums, scaled and then rounded to the inputs' dtypes. This uses them up."""
 
         def finished(total: Tensor, dtype: torch.dtype) -> Tensor:
+            out = total if total.dtype == dtype else large_empty(total, total.shape, dtype)
             if scale is None:
-                return total.to(dtype)
-            if total.is_cpu or total.dtype == dtype:  # the CPU's mixed `out=` makes a temporary
-                return total.mul_(scale).to(dtype)
-            return torch.mul(total, scale, out=torch.empty_like(total, dtype=dtype))
+                return out.copy_(total)
+            if total.is_cpu:  # there, a mixed `out=` makes a temporary
+                return out.copy_(total.mul_(scale))
+            return torch.mul(total, scale, out=out)
 
         return [
             None if total is None or dtype is None else finished(total, dtype)
@@ -138,7 +140,7 @@ class Sweep:
     def _block(self, count: int) -> Tensor:
         if self.buffer is None:
             most = max(chunk.stop - chunk.start for chunk in self.plan.chunks)
-            self.buffer = self.weight.new_empty(most, self.stride, dtype=self.dtype)
+            self.buffer = large_empty(self.weight, (most, self.stride), self.dtype)
         return self.buffer[:count, : len(self.weight)]
 
     def _score(self, rows: slice, form: Form) -> _Chunk:
