@@ -4,12 +4,15 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from rlkern.integrations.trl import patch
+    from rlkern.models.scores import ModelScores, model_logprobs
     from rlkern.ops import *  # noqa: F403
 
 __all__ = [  # noqa: F405
     "DPOLoss",
     "GRPOLoss",
     "LossOutput",
+    "ModelScores",
     "ShapedRewards",
     "TokenScores",
     "dpo_loss",
@@ -17,10 +20,18 @@ __all__ = [  # noqa: F405
     "group_advantages",
     "grpo_loss",
     "linear_logprobs",
+    "model_logprobs",
+    "patch",
     "t2t_advantages",
     "t2t_grpo_loss",
     "token_logprobs",
 ]
+
+_HOMES = {
+    "ModelScores": "models.scores",
+    "model_logprobs": "models.scores",
+    "patch": "integrations.trl",
+}
 
 
 def __getattr__(name: str) -> Any:
@@ -28,7 +39,7 @@ def __getattr__(name: str) -> Any:
     if name in ("nli", "rewards"):
         return import_module(f"rlkern.{name}")
     if name in __all__:
-        globals()[name] = getattr(import_module("rlkern.ops"), name)
+        globals()[name] = getattr(import_module(f"rlkern.{_HOMES.get(name, 'ops')}"), name)
         return globals()[name]
     raise AttributeError(f"module 'rlkern' has no attribute {name!r}")
 

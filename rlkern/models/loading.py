@@ -4,6 +4,8 @@ from typing import Any
 
 from rlkern.options import InputError
 
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
 
 def pretrained(auto_class: Any, name: str, **options: Any) -> Any:
     try:

@@ -9,7 +9,7 @@ from torch import Tensor
 from rlkern import kernels
 from rlkern.kernels.interface import score_dtype
 from rlkern.objectives.advantages import Shaping, scale_by_batch
-from rlkern.ops.checks import Fault, can_read, check_tensor, read_checked
+from rlkern.ops.checks import Fault, can_read, check_tensor, mask_faults, read_checked
 from rlkern.options import InputError, check_choice
 
 Values = Tensor | Sequence[float]
@@ -96,9 +96,9 @@ def t2t_advantages(
     if can_read(right):
         read_checked(
             [
-                Fault((right != 0) & (right != 1), right, "correct", "must be 0 or 1"),
+                *mask_faults("correct", right),
                 Fault(~(sizes >= 0), sizes, "lengths", "must be at least 0"),
-                Fault((done != 0) & (done != 1), done, "finished", "must be 0 or 1"),
+                *mask_faults("finished", done),
             ]
         )
     rewards, centred = kernels.formulas(backend, right.device, right.dtype).t2t_advantages(

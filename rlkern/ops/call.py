@@ -1,5 +1,6 @@
 """The checked arguments that every function on hidden states shares."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -7,12 +8,9 @@ from torch import Tensor
 
 from rlkern import kernels
 from rlkern.kernels.interface import Transform
-from rlkern.ops.checks import check_tensor, check_tokens, scored_tokens
+from rlkern.ops.checks import check_tensor, check_tokens, is_sharded, scored_tokens
+from rlkern.ops.sharded import Shard, check_same_batch, localize
 from rlkern.options import InputError, check_choice, check_count, check_number
-
-# 2,048 rows of a 256k vocabulary fit on a GPU; with fewer, the fp32 dW update is memory-bound.
-_GPU_BUDGET = 1 << 30
-_CPU_BUDGET = 1 << 28
 
 
 class Inputs(NamedTuple):
@@ -35,12 +33,22 @@ class Call(NamedTuple):
     unit: str = "token"  # the most tokens that the objective couples
     live: Tensor | None = None  # false where the loss has no derivative
     skip_dead: bool = False  # whether `scored` leaves out rows that `mask` and `targets` keep
+    shard: Shard | None = None
+    observe: Callable[[Tensor | slice, Tensor, Tensor], None] | None = (
+        None  # sees each chunk's logits
+    )
 
 
 def _compute_dtype(tensor: Tensor) -> torch.dtype:
     device = tensor.device.type
     cast = tensor.dtype != torch.float64 and torch.is_autocast_enabled(device)
     return torch.get_autocast_dtype(device) if cast else tensor.dtype
+
+
+def _default_budget(weight: Tensor, shard: Shard | None) -> int:
+    """Room for 2,048 rows on a GPU and 1,024 on a CPU. With fewer, updating dW is memory-bound."""
+    columns = shard.widest if shard else weight.shape[0]
+    return 1 << 28 if weight.is_cpu and columns < 65000 else 1 << 30
 
 
 def prepare(
@@ -55,6 +63,11 @@ def prepare(
     memory_budget: int | None,
     backend: str,
 ) -> tuple[Inputs, Call]:
+    shard = None
+    if is_sharded(weight):
+        if torch.compiler.is_compiling():
+            raise InputError("a sharded weight cannot be used under torch.compile")
+        hidden, weight, bias, shard = localize(hidden, weight, bias)
     check_tokens("hidden", hidden, targets, mask)
     check_tensor("weight", weight, device=hidden.device, kind="float")
     if weight.dim() != 2 or weight.shape[1] != hidden.shape[-1] or len(weight) == 0:
@@ -74,12 +87,14 @@ def prepare(
     if softcap is not None:
         check_number("softcap", softcap, above=0)
     if memory_budget is None:
-        memory_budget = _CPU_BUDGET if hidden.is_cpu else _GPU_BUDGET
+        memory_budget = _default_budget(weight, shard)
     check_count("memory_budget", memory_budget)
     check_choice("backend", backend, ("auto", *kernels.NAMES))
 
     targets = targets.long()
     scored = scored_tokens(targets, mask)
+    if shard:
+        check_same_batch(shard, hidden, targets, scored)
     transform = Transform.of(logit_scale, softcap, temperature)
-    call = Call(targets, mask, scored, transform, dtype, memory_budget, backend)
+    call = Call(targets, mask, scored, transform, dtype, memory_budget, backend, shard=shard)
     return Inputs(hidden.flatten(0, -2), weight, bias), call

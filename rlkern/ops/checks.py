@@ -12,6 +12,11 @@ IGNORE_INDEX = -100
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
+def is_sharded(tensor: object) -> bool:
+    """Whether it is a DTensor, without importing torch.distributed.tensor."""
+    return hasattr(tensor, "placements")
+
+
 def check_tensor(
     name: str,
     tensor: Tensor,
@@ -22,7 +27,7 @@ def check_tensor(
     """`kind` is float, integer or any. With no `shapes`, every shape passes."""
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
-    if hasattr(tensor, "placements") or tensor.layout != torch.strided or tensor.is_meta:
+    if is_sharded(tensor) or tensor.layout != torch.strided or tensor.is_meta:
         raise TypeError(f"{name} must be a dense local tensor, not a sharded, sparse or meta one")
     whole = not (tensor.is_floating_point() or tensor.dtype == torch.bool)
     fits = {"float": tensor.dtype in _FLOATS, "integer": whole, "any": True}[kind]
@@ -60,12 +65,16 @@ class Fault(NamedTuple):
     rule: str
 
 
+def mask_faults(name: str, mask: Tensor) -> list[Fault]:
+    if mask.dtype == torch.bool:
+        return []
+    return [Fault((mask != 0) & (mask != 1), mask, name, "must be 0 or 1")]
+
+
 def token_faults(targets: Tensor, mask: Tensor | None, scored: Tensor, vocab: int) -> list[Fault]:
     outside = scored & ((targets < 0) | (targets >= vocab))
     faults = [Fault(outside, targets, "targets", "must be an id in the vocabulary, or -100")]
-    if mask is not None and mask.dtype != torch.bool:
-        faults.append(Fault((mask != 0) & (mask != 1), mask, "mask", "must be 0 or 1"))
-    return faults
+    return faults if mask is None else faults + mask_faults("mask", mask)
 
 
 def read_checked(faults: Sequence[Fault], *numbers: Tensor) -> list[int]:
@@ -87,7 +96,7 @@ def can_read(tensor: Tensor) -> bool:
 
 def check_unsynced(faults: Sequence[Fault]) -> None:
     """Raises at once where that is free, and otherwise as a device-side assertion."""
-    if can_read(faults[0].where):
+    if faults and can_read(faults[0].where):
         read_checked(faults)
         return
     for fault in faults:

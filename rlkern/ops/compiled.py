@@ -13,9 +13,10 @@ from torch import Tensor
 from rlkern.kernels.interface import Transform, score_dtype
 from rlkern.ops.call import Call, Inputs
 from rlkern.ops.formula import Formula
+from rlkern.ops.gradients import Needs
 from rlkern.ops.opaque import opaque
 from rlkern.ops.schedule import Metrics, deferred_gradients, early_gradients, needs_of
-from rlkern.ops.sweep import Needs, Sweep
+from rlkern.ops.sweep import Sweep
 
 
 def _shapes(tensors: Any, extra: Any, task: str, needs: Needs, dtype: torch.dtype, *_: Any) -> Any:

@@ -18,7 +18,6 @@ from rlkern.ops.checks import (
     Fault,
     can_read,
     check_tensor,
-    check_tokens,
     read_checked,
     scored_tokens,
 )
@@ -221,7 +220,9 @@ def t2t_grpo_loss(
 
     The batch must hold whole groups. `options` are those of `grpo_loss`.
     """
-    check_tokens("hidden", hidden, targets, mask)
+    check_tensor("targets", targets, kind="integer")
+    if mask is not None:
+        check_tensor("mask", mask, targets.shape, device=targets.device)
     _need_rows(targets, "t2t_grpo_loss")
     lengths = scored_tokens(targets.long(), mask).sum(1)
     shaped = t2t_advantages(

@@ -50,7 +50,8 @@ def make_plan(call: Call, vocab: int, capacity: int, *, balance: bool) -> Plan:
     """`capacity` is the most rows in a chunk. Without `balance` the first chunk is full."""
     targets, total = call.targets.reshape(-1), call.targets.numel()
     faults = token_faults(call.targets, call.mask, call.scored, vocab)
-    if call.mask is None and call.targets.dim() == 1 and not (can_read(targets) or call.skip_dead):
+    packed = call.mask is None and call.targets.dim() == 1
+    if packed and not (can_read(targets) or call.skip_dead or call.shard):
         check_unsynced(faults)
         return Plan(None, targets.contiguous(), total, _cut(total, [], capacity, balance), True)
 

@@ -18,7 +18,8 @@ from torch.autograd.function import once_differentiable
 
 from rlkern.kernels.interface import score_dtype
 from rlkern.ops.call import Call, Inputs
-from rlkern.ops.sweep import Gradients, Needs, Sweep
+from rlkern.ops.gradients import Gradients, Needs
+from rlkern.ops.sweep import Sweep
 
 Metrics = dict[str, Tensor]
 Objective = Callable[[Tensor, Tensor | None], tuple[Tensor, Metrics]]
@@ -72,7 +73,7 @@ class _Deferred(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, sweep: Sweep, *inputs: Tensor | None) -> tuple[Tensor, Tensor]:
         needs, chunks, call = ctx.needs_input_grad[1:], sweep.plan.chunks, sweep.call
-        frozen, jacobian = not any(needs[1:]) and sweep.dtype != torch.float16, None
+        frozen, jacobian = not any(needs[1:]) and sweep.can_factor, None
         if frozen and not (call.entropy_grad and len(chunks) == 1):
             grads, ones = sweep.new_gradients(needs, final=False), torch.ones_like(sweep.scores[0])
             for chunk in chunks:
@@ -164,7 +165,7 @@ def loss(
     """Returns the loss, log-probs and metrics. An objective that is not `trusted` is checked."""
     needs = needs_of(inputs)
     sweep = Sweep(inputs, call, balance=call.unit != "batch")
-    frozen = not any(needs[1:]) and not call.entropy_grad
+    frozen = not any(needs[1:]) and sweep.form == "factored"
     # fp16 gradients must wait for the loss scale, which arrives in backward.
     must_wait = sweep.dtype == torch.float16 or call.unit == "batch"
     if not any(needs) or frozen or must_wait or len(sweep.plan.chunks) <= 1:

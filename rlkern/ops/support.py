@@ -71,6 +71,8 @@ class _SupportLogits(torch.autograd.Function):
 def support_logprobs(inputs: Inputs, call: Call, support: Tensor) -> Tensor:
     """`support` is [..., K] ids, padded with -1. An id that is listed twice counts once."""
     (hidden, weight, bias), targets, scored = inputs, call.targets, call.scored
+    if call.shard:
+        raise InputError("support cannot be used with a sharded weight")
     check_tensor("support", support, device=hidden.device, kind="integer")
     if support.shape[:-1] != targets.shape or support.shape[-1] == 0:
         wanted = f"{[*targets.shape, 'K']} with K of 1 or more"

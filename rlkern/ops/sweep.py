@@ -3,10 +3,12 @@
 A chunk's buffer is in one of two forms. *Factored*: it holds E, and dLoss/dz = v * E for a
 number v a row, so the backward products need no further pass. *Logits*: it holds z, and a second
 pass turns that into dLoss/dz. The entropy's gradient needs the second form, and so does fp16,
-which cannot hold E.
+which cannot hold E, and so does a sharded head.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -17,9 +19,9 @@ from rlkern.kernels import products
 from rlkern.kernels.interface import ENTROPY, LOGPROB, TOTAL, Form, score_dtype
 from rlkern.kernels.native import large_empty
 from rlkern.ops.call import Call, Inputs
+from rlkern.ops.gradients import Gradients, Needs
 from rlkern.ops.plan import make_plan
-
-Needs = Sequence[bool]  # whether hidden, weight and bias need a gradient
+from rlkern.options import InputError
 
 
 class _Chunk(NamedTuple):
@@ -31,38 +33,6 @@ class _Chunk(NamedTuple):
     stats: Tensor
 
 
-class Gradients:
-    """Sums of the gradients of hidden, weight and bias, over chunks."""
-
-    def __init__(self, inputs: Inputs, needs: Needs, dtypes: Sequence[torch.dtype]) -> None:
-        self.dtypes = [None if tensor is None else tensor.dtype for tensor in inputs]
-        self.hidden, self.weight, self.bias = (
-            large_empty(tensor, tensor.shape, dtype) if tensor is not None and needed else None
-            for tensor, needed, dtype in zip(inputs, needs, dtypes, strict=True)
-        )
-        self.started = False
-
-    def sums(self) -> list[Tensor | None]:
-        sums = [self.hidden, self.weight, self.bias]
-        return sums if self.started else [None if s is None else s.zero_() for s in sums]
-
-    def finish(self, scale: Tensor | None = None) -> list[Tensor | None]:
-        """The sums, scaled and then rounded to the inputs' dtypes. This uses them up."""
-
-        def finished(total: Tensor, dtype: torch.dtype) -> Tensor:
-            out = total if total.dtype == dtype else large_empty(total, total.shape, dtype)
-            if scale is None:
-                return out.copy_(total)
-            if total.is_cpu:  # there, a mixed `out=` makes a temporary
-                return out.copy_(total.mul_(scale))
-            return torch.mul(total, scale, out=out)
-
-        return [
-            None if total is None or dtype is None else finished(total, dtype)
-            for total, dtype in zip(self.sums(), self.dtypes, strict=True)
-        ]
-
-
 class Sweep:
     def __init__(self, inputs: Inputs, call: Call, *, balance: bool = False) -> None:
         hidden, weight, bias = inputs
@@ -72,6 +42,12 @@ class Sweep:
         self.call = call
         self.wide = score_dtype(call.dtype)
         self.backend = kernels.select(call.backend, hidden.device, call.dtype, hidden.shape[1])
+        if self.backend.product and (call.shard or call.observe):
+            if call.backend != "auto":
+                raise InputError(
+                    f"backend={call.backend!r} cannot serve a sharded head or DPO's logs"
+                )
+            self.backend = replace(self.backend, product=None)
         fused = self.backend.product is not None
         self.dtype = call.dtype if fused else products.product_dtype(call.dtype, hidden.device)
         # A GPU casts the head once, as autocast does. The CPU casts it in blocks, in cache.
@@ -79,16 +55,16 @@ class Sweep:
         if fused or not hidden.is_cpu:
             self.weight = self.weight.to(self.dtype)
         # Rows are aligned for 128-bit loads. The extra line keeps them off one CPU cache set.
-        vocab = len(weight)
-        self.stride = vocab + -vocab % 64 + (16 if hidden.is_cpu else 0)
+        columns = call.shard.widest if call.shard else len(weight)
+        self.stride = columns + -columns % 64 + (16 if hidden.is_cpu else 0)
         capacity = max(1, call.memory_budget // (self.stride * self.dtype.itemsize))
+        vocab = call.shard.vocab if call.shard else len(weight)
         self.plan = make_plan(call, vocab, capacity, balance=balance)
         self.scores = hidden.new_zeros(2, len(hidden), dtype=self.wide)
         self.buffer: Tensor | None = None
         self.kept: _Chunk | None = None
-        self.form: Form = (
-            "logits" if call.entropy_grad or self.dtype == torch.float16 else "factored"
-        )
+        self.can_factor = self.dtype != torch.float16 and not call.shard
+        self.form: Form = "factored" if self.can_factor and not call.entropy_grad else "logits"
 
     def results(self) -> tuple[Tensor, Tensor]:
         """The log-probs and entropies so far, 0 elsewhere, in the shape of the targets."""
@@ -113,7 +89,7 @@ class Sweep:
         """Scores `chunks`, and keeps the first of them for `backward`."""
         for rows in reversed(chunks):
             # Only the kept chunk is used again, so the others skip writing E.
-            self.kept = self._score(rows, form if rows is chunks[0] else "none")
+            self.kept = self._score(rows, form if rows is chunks[0] else "none", first=True)
             stats = self.kept.stats[:, LOGPROB : ENTROPY + 1]
             self.scores[:, self.positions(rows)] = stats.T
 
@@ -143,8 +119,10 @@ class Sweep:
             self.buffer = large_empty(self.weight, (most, self.stride), self.dtype)
         return self.buffer[:count, : len(self.weight)]
 
-    def _score(self, rows: slice, form: Form) -> _Chunk:
-        targets, bias = self.plan.targets[rows], self.inputs.bias
+    def _score(self, rows: slice, form: Form, *, first: bool = False) -> _Chunk:
+        targets, bias, shard = self.plan.targets[rows], self.inputs.bias, self.call.shard
+        if shard:
+            targets, owned = shard.local(targets)
         hidden = self.inputs.hidden[self.positions(rows)].to(self.dtype).contiguous()
         ids = targets
         if self.plan.holes:
@@ -154,6 +132,8 @@ class Sweep:
         product, transform = self.backend.product, self.call.transform
         if product is None:
             products.project(hidden, self.weight, bias, block)
+        if first and self.call.observe:
+            self.call.observe(self.positions(rows), block, targets)
         if self.dtype == self.wide:
             picked = block.gather(1, ids[:, None])[:, 0]
         else:
@@ -171,6 +151,8 @@ class Sweep:
             # Logits that wait for a gradient pass keep three more bits as fp16.
             block = block.view(torch.float16) if form == "logits" else block
             stats = product(hidden, self.weight, bias, targets, picked, transform, block, form)
+        if shard:
+            stats = shard.joined(stats, owned, transform)
         return _Chunk(rows, form, hidden, block, picked, stats)
 
     def _add_gradients(
@@ -190,7 +172,10 @@ class Sweep:
                 stats = self.backend.rows.score(block, targets, picked, transform)
             h = torch.zeros_like(g) if entropy_grad is None else entropy_grad[at]
             logits, block = block, block.view(self.dtype)
-            self.backend.rows.gradient(logits, targets, picked, transform, stats, g, h, block)
+            gradient = self.backend.rows.gradient
+            if self.call.shard:
+                gradient = partial(self.call.shard.gradient, self.backend.rows)
+            gradient(logits, targets, picked, transform, stats, g, h, block)
             v = g.new_ones(count, 1)
 
         if grads.hidden is not None:

@@ -3,9 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from rlkern.models.loading import DEFAULT_MODEL
 from rlkern.options import check_count, check_number, option
-
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @dataclass(frozen=True)

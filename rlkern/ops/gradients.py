@@ -1,0 +1,41 @@
+"""Sums of gradients over chunks."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from rlkern.kernels.native import large_empty
+from rlkern.ops.call import Inputs
+
+Needs = Sequence[bool]  # whether hidden, weight and bias need a gradient
+
+
+class Gradients:
+    def __init__(self, inputs: Inputs, needs: Needs, dtypes: Sequence[torch.dtype]) -> None:
+        self.dtypes = [None if tensor is None else tensor.dtype for tensor in inputs]
+        self.hidden, self.weight, self.bias = (
+            large_empty(tensor, tensor.shape, dtype) if tensor is not None and needed else None
+            for tensor, needed, dtype in zip(inputs, needs, dtypes, strict=True)
+        )
+        self.started = False
+
+    def sums(self) -> list[Tensor | None]:
+        sums = [self.hidden, self.weight, self.bias]
+        return sums if self.started else [None if s is None else s.zero_() for s in sums]
+
+    def finish(self, scale: Tensor | None = None) -> list[Tensor | None]:
+        """The sums, scaled and then rounded to the inputs' dtypes. This uses them up."""
+
+        def finished(total: Tensor, dtype: torch.dtype) -> Tensor:
+            out = total if total.dtype == dtype else large_empty(total, total.shape, dtype)
+            if scale is None:
+                return out.copy_(total)
+            if total.is_cpu:  # there, a mixed `out=` makes a temporary
+                return out.copy_(total.mul_(scale))
+            return torch.mul(total, scale, out=out)
+
+        return [
+            None if total is None or dtype is None else finished(total, dtype)
+            for total, dtype in zip(self.sums(), self.dtypes, strict=True)
+        ]
