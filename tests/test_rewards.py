@@ -8,7 +8,7 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rlkern.rewards import answer_coverage, answers, mask_answer, math_correct
+from rlkern.rewards import answer_coverage, answers, mask_answer, math_correct, search_reward
 from rlkern.rewards.explanations import REWARDS, Signals, repetition, restatement
 from rlkern.rewards.verifier import Verifier
 from tests import tiny
@@ -201,3 +201,38 @@ def test_function_verifier():
             Verifier(function)(*TEXTS)
     with pytest.raises(ValueError, match="cannot import"):
         Verifier("tests.test_rewards:missing")
+
+
+THINK, SEARCH = "<think>hm</think>\n", "<search>q</search>\n\n<information>{}</information>\n\n"
+RETRY = "\nI should put the answer between <answer> and </answer>. Let me try again.\n"
+
+
+@pytest.mark.parametrize(
+    ("response", "expected"),
+    [
+        (THINK + "<answer>The  paris!</answer>", 1),
+        (THINK + SEARCH.format("Rome") + THINK + "<answer>Paris</answer>", 1),
+        ("Well, <answer>Paris</answer>", 0.8),
+        (THINK + "<answer>Rome</answer><answer>Paris</answer>", 0.8),
+        (THINK + SEARCH.format("in Paris.") + THINK + "<answer>Rome</answer>", 0.3),
+        (THINK + SEARCH.format("comparison") + THINK + "<answer>Paris or Rome</answer>", 0.2),
+        ("<answer>Rome</answer>", 0.1),
+        (THINK + "Paris", 0),
+        (THINK + SEARCH.format("<answer>Paris</answer>"), 0),
+        (THINK + SEARCH.format("</information><answer>Paris</answer>"), 0),
+        (THINK + SEARCH.format("<answer>Paris</answer> <information>"), 0),
+        (THINK + "<search>q</search><information><answer>Paris</answer>", 0),
+        (THINK + RETRY, 0),
+    ],
+)
+def test_search_reward(response, expected):
+    assert search_reward(response, ["Lyon", "Paris"], retrieval_weight=0.1) == pytest.approx(
+        expected
+    )
+
+
+def test_search_reward_with_a_gold_answer_that_normalises_to_nothing():
+    assert [
+        search_reward(f"<answer>{text}</answer>", ["A"], format_weight=0)
+        for text in ("A", "the", "")
+    ] == [1, 0, 0]

@@ -1,11 +1,6 @@
 """The command line from end to end, on tiny random models."""
 
 import json
-import os
-import socket
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -16,6 +11,7 @@ from rlkern.cli import main
 from rlkern.recipes.word_problems import word_problems
 from tests import tiny, two_ranks
 from tests.kernels.test_encoder import SMALL
+from tests.ranks import on_two_ranks
 from tests.tiny import read_lines, write_rows
 
 PROBLEMS = [{"question": f"a {i} b", "answer": "3"} for i in range(40)]
@@ -214,33 +210,9 @@ def test_score(tmp_path, judges, capsys):
         main(["score", *options])
 
 
-def on_two_ranks(*arguments):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    env = os.environ | {
-        "ACCELERATE_USE_CPU": "true",
-        "GLOO_SOCKET_IFNAME": "lo",
-        "OMP_NUM_THREADS": "1",
-    }
-    launcher = [
-        "torch.distributed.run",
-        "--nproc-per-node=2",
-        "--master-addr=127.0.0.1",
-        f"--master-port={port}",
-    ]
-    subprocess.run(
-        [sys.executable, "-m", *launcher, "-m", *arguments],
-        cwd=Path(__file__).parents[1],
-        env=env,
-        check=True,
-        timeout=300,
-    )
-
-
 @pytest.mark.skipif(torch.cuda.is_available(), reason="compares with one CPU process")
 def test_two_ranks_match_one_process(tmp_path):
-    on_two_ranks("tests.two_ranks", str(tmp_path))
+    on_two_ranks("-m", "tests.two_ranks", str(tmp_path))
     first, second = (torch.load(tmp_path / f"rank{rank}.pt") for rank in (0, 1))
     torch.testing.assert_close(first, second, rtol=0, atol=0)
     torch.testing.assert_close(first, two_ranks.results(1000)[1])
@@ -258,6 +230,7 @@ def test_recipes_on_two_ranks(tmp_path, model, judges, recipe):
         "eval_size": 1,
     }
     on_two_ranks(
+        "-m",
         "rlkern",
         "train",
         recipe,

@@ -11,12 +11,12 @@ from typing import Any
 from rlkern.models.policy import Policy, Tokens
 from rlkern.objectives.preference import PreferenceSettings
 from rlkern.options import InputError, check_choice, check_count, check_number, option
-from rlkern.recipes.judges import JudgeConfig, Judges
 from rlkern.recipes.pair_files import Pair, holds_pairs, read_pair
-from rlkern.recipes.questions import Question, read_question
+from rlkern.recipes.questions import Question, columns, read_question
 from rlkern.recipes.ranking import Candidate, Group, Ranking, rank
 from rlkern.recipes.stages import dpo_stage, pair_logprobs, sft_stage, written
 from rlkern.rewards.explanations import REWARDS
+from rlkern.rewards.judges import JudgeConfig, Judges
 from rlkern.rollout import Trajectory
 from rlkern.train.config import TrainConfig, changed_default
 from rlkern.train.data import read_rows
@@ -74,7 +74,7 @@ class Recipe:
         self.train = encode(run, self.policy, parts[0], "train")
         self.held = encode(run, self.policy, parts[1], "held_out")
         if any(isinstance(part[0], Question) for part in parts):
-            self.judges = Judges(config, run.accelerator.device)
+            self.judges = Judges(config, run.accelerator.device).loaded()
 
     def _read(self, path: str, *, explained: bool = False) -> list[Any]:
         rows = read_rows(path)
@@ -141,7 +141,7 @@ class Recipe:
         trajectories = run.sample(self.policy, [prompt for _, prompt in mine], top_p=config.top_p)
         wanted = REWARDS["additive" if config.reward == "auto" else config.reward].uses
         texts = [trajectory.text for trajectory in trajectories]
-        signals = self.judges.signals([question for question, _ in mine], texts, wanted)
+        signals = self.judges.signals(*columns([question for question, _ in mine]), texts, wanted)
         found = run.gather(map(Candidate, trajectories, signals))
         groups = [Group(q, found[i * size : (i + 1) * size]) for i, (q, _) in enumerate(rows)]
         run.append(
@@ -194,7 +194,9 @@ class Recipe:
             sums = run.share(pair_logprobs(run, self.policy, pairs, "held-out pairs"))
             scores = [{"accuracy": float(a > b), "logps/margin": a - b} for a, b in sums]
         else:
-            scores = self.judges.metrics([question for question, _ in mine], [t.text for t in own])
+            scores = self.judges.metrics(
+                *columns([question for question, _ in mine]), [t.text for t in own]
+            )
         measured = run.gather(
             (
                 trajectory.text,

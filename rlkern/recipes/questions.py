@@ -1,6 +1,7 @@
 """Questions with a known answer, which Hybrid-DPO asks a model to explain."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -59,3 +60,8 @@ def read_question(row: Row, instruction: str = "") -> Question:
     domain = row.text("domain") if row.has("domain") else ""
     prompt = f"{statement}\n{instruction}".strip()
     return Question(prompt, statement, answer, domain, tuple(_explanations(row)))
+
+
+def columns(questions: Sequence[Question]) -> tuple[list[str], list[str]]:
+    """The statements and the answers, as the judges take them."""
+    return [own.statement for own in questions], [own.answer for own in questions]

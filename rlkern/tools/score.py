@@ -12,8 +12,8 @@ from rich.progress import track
 from transformers.utils.logging import disable_progress_bar
 
 from rlkern.options import InputError, option
-from rlkern.recipes.judges import JudgeConfig, Judges
-from rlkern.recipes.questions import read_question
+from rlkern.recipes.questions import columns, read_question
+from rlkern.rewards.judges import JudgeConfig, Judges
 from rlkern.train.data import read_rows
 from rlkern.train.report import by_name, print_table, summarize
 
@@ -48,7 +48,7 @@ def main(config: Config) -> None:
             raise row.error("there is no 'explanation' or 'rated_explanations' to score")
         items += [(question, explanation) for explanation in question.explanations]
     disable_progress_bar()
-    judges = Judges(config, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+    judges = Judges(config, torch.device("cuda" if torch.cuda.is_available() else "cpu")).loaded()
     scores: list[dict[str, float]] = []
     with ExitStack() as stack:
         try:
@@ -57,7 +57,7 @@ def main(config: Config) -> None:
             raise InputError(f"--output {config.output}: {error.strerror}") from None
         for start in track(range(0, len(items), _BATCH), "score", console=Console(stderr=True)):
             batch = items[start : start + _BATCH]
-            scores += judges.metrics([q for q, _ in batch], [e.text for _, e in batch])
+            scores += judges.metrics(*columns([q for q, _ in batch]), [e.text for _, e in batch])
             for (question, explanation), score in zip(batch, scores[start:], strict=True):
                 row_out = {"question": question.statement, "explanation": explanation.text, **score}
                 if file:

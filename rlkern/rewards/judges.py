@@ -3,12 +3,13 @@
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 
+from rlkern.models.loading import DEFAULT_MODEL
 from rlkern.nli import NLIScorer
 from rlkern.options import option
-from rlkern.recipes.questions import Question
 from rlkern.rewards.explanations import (
     Signals,
     answer_coverage,
@@ -17,7 +18,6 @@ from rlkern.rewards.explanations import (
     restatement,
 )
 from rlkern.rewards.verifier import Verifier
-from rlkern.train.config import DEFAULT_MODEL
 
 
 @dataclass(frozen=True)
@@ -30,17 +30,37 @@ class JudgeConfig:
 
 
 class Judges:
+    """Each model loads when it is first used."""
+
     def __init__(self, config: JudgeConfig, device: torch.device) -> None:
-        self.verifier = Verifier(config.verifier, device=device)
-        self.nli = NLIScorer(config.nli_model, device=device)
-        second = config.second_nli_model
-        self.second_nli = NLIScorer(second, device=device) if second else None
+        self.config, self.device = config, device
+
+    @cached_property
+    def verifier(self) -> Verifier:
+        return Verifier(self.config.verifier, device=self.device)
+
+    @cached_property
+    def nli(self) -> NLIScorer:
+        return NLIScorer(self.config.nli_model, device=self.device)
+
+    @cached_property
+    def second_nli(self) -> NLIScorer | None:
+        name = self.config.second_nli_model
+        return NLIScorer(name, device=self.device) if name else None
+
+    def loaded(self) -> "Judges":
+        """Loads all of them now, so that a wrong name stops a run before it starts."""
+        _ = self.verifier, self.nli, self.second_nli
+        return self
 
     def signals(
-        self, questions: Sequence[Question], texts: Sequence[str], wanted: Collection[str]
+        self,
+        questions: Sequence[str],
+        answers: Sequence[str],
+        texts: Sequence[str],
+        wanted: Collection[str],
     ) -> list[Signals]:
         """Of the signals that need a model, only the `wanted` ones are computed."""
-        answers = [question.answer for question in questions]
         nli = masked_nli = verifier = [math.nan] * len(texts)
         if "nli" in wanted:
             nli = self.nli.entailment(texts, answers).tolist()
@@ -49,17 +69,16 @@ class Judges:
                 list(map(mask_answer, texts, answers)), answers
             ).tolist()
         if "verifier" in wanted:
-            ratings = self.verifier([question.statement for question in questions], texts)
+            ratings = self.verifier(questions, texts)
             verifier = [(rating - 1) / 4 for rating in ratings]
         coverage, words = map(answer_coverage, texts, answers), (len(t.split()) for t in texts)
         return list(map(Signals, nli, masked_nli, verifier, coverage, words))
 
     def metrics(
-        self, questions: Sequence[Question], texts: Sequence[str]
+        self, questions: Sequence[str], answers: Sequence[str], texts: Sequence[str]
     ) -> list[dict[str, float]]:
         """Every measure of each explanation."""
-        answers = [question.answer for question in questions]
-        signals = self.signals(questions, texts, ("nli", "masked_nli", "verifier"))
+        signals = self.signals(questions, answers, texts, ("nli", "masked_nli", "verifier"))
         rows = [
             {
                 **own._asdict(),

@@ -1,0 +1,179 @@
+import copy
+import warnings
+
+import peft
+import pytest
+import torch
+from accelerate import cpu_offload
+
+import rlkern
+from benchmarks.architectures import verdict
+from tests import oracle, tiny
+from tests.oracle import Watch
+
+IDS = torch.tensor([[3, 4, 5, 6, 7, 8], [9, 8, 7, 3, 3, 4]])
+pytestmark = pytest.mark.filterwarnings("error:rlkern uses the full logits")
+
+
+def results(model, scores):
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    total = (scores[0] * torch.arange(5)).sum() + scores[1].sum()
+    return [*scores[:2], *torch.autograd.grad(total, trained, materialize_grads=True)]
+
+
+def assert_right(model, *, fused=True):
+    expected = oracle.logit_scores(model(input_ids=IDS).logits[:, -6:-1] / 0.7, IDS[:, 1:])
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        ours = [rlkern.model_logprobs(model, IDS, entropy=True, temperature=0.7) for _ in range(2)]
+    assert sum("full logits" in str(warning.message) for warning in caught) == (not fused)
+    torch.testing.assert_close(
+        results(model, ours[1]), results(model, expected), rtol=1e-4, atol=1e-4
+    )
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "gemma2",
+        "cohere",
+        "granite",
+        "phi",
+        "recurrent_gemma",
+        "modernbert-decoder",
+        "mamba",
+        "mixtral",
+        "roberta",
+    ],
+)
+def test_heads_that_other_libraries_get_wrong(kind):
+    assert verdict(kind) == "fused"
+
+
+def test_no_logits_are_made_and_the_model_is_left_as_it_was():
+    model = tiny.model(vocab_size=4096)
+    before = dict(vars(model.lm_head))
+    rlkern.model_logprobs(model, IDS)
+    with Watch() as watch, torch.no_grad():
+        rlkern.model_logprobs(model, IDS, memory_budget=1)
+    assert max(watch.sizes) <= len(IDS) * 4096 * 4  # one position's stand-in
+    assert vars(model.lm_head) == before
+
+
+def lora(**options):
+    return peft.LoraConfig(
+        init_lora_weights=False, task_type="CAUSAL_LM", **{"target_modules": ["q_proj"]} | options
+    )
+
+
+@pytest.mark.parametrize(
+    ("config", "fused"),
+    [
+        (lora(), True),
+        (lora(modules_to_save=["lm_head"]), True),
+        (lora(target_modules=["q_proj", "lm_head"]), False),
+        (peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3), True),
+    ],
+    ids=["lora", "trained copy of the head", "lora on the head", "prompt tuning"],
+)
+def test_peft(config, fused):
+    assert_right(peft.get_peft_model(tiny.model(), config), fused=fused)
+
+
+class Int8Linear(torch.nn.Linear):
+    """Like the quantised layers of bitsandbytes, a Linear whose weight is not its matrix."""
+
+    def forward(self, hidden):
+        return hidden @ (self.weight * 0.01).T
+
+
+def test_quantised_head():
+    model, head = tiny.model(), Int8Linear(32, 16, bias=False)
+    head.weight = torch.nn.Parameter(torch.randint(-99, 99, (16, 32), dtype=torch.int8), False)
+    rlkern.model_logprobs(model, IDS)  # a new head is probed again
+    model.lm_head = head
+    assert_right(model, fused=False)
+
+
+def test_a_parameter_after_the_head_is_seen_even_while_it_is_zero():
+    model = tiny.model()
+    model.late_bias = torch.nn.Parameter(torch.zeros(16))
+    model.lm_head.register_forward_hook(lambda module, args, out: out + model.late_bias)
+    assert_right(model, fused=False)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_gradient_checkpointing_and_tied_weights(reentrant):
+    model, grads = tiny.model(tie_word_embeddings=True).train(), []
+    for _ in range(2):
+        model.zero_grad()
+        rlkern.model_logprobs(model, IDS).logprobs.sum().backward()
+        grads.append([parameter.grad for parameter in model.parameters()])
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    torch.testing.assert_close(*grads)
+    assert_right(model.eval())
+
+
+def test_a_deep_copy_uses_its_own_weights():
+    model = tiny.model()
+    rlkern.model_logprobs(model, IDS)
+    other = copy.deepcopy(model)
+    other.lm_head.weight.data.mul_(3)
+    assert_right(other)
+
+
+def test_offloaded_compiled_and_bf16_models():
+    expected = rlkern.model_logprobs(tiny.model(), IDS).logprobs
+    for model in (cpu_offload(tiny.model(), "cpu"), torch.compile(tiny.model(), backend="eager")):
+        with torch.inference_mode():
+            torch.testing.assert_close(rlkern.model_logprobs(model, IDS).logprobs, expected)
+    narrow = rlkern.model_logprobs(tiny.model().bfloat16(), IDS).logprobs
+    torch.testing.assert_close(narrow, expected, rtol=2**-6, atol=0)
+
+
+def test_the_auxiliary_loss_of_a_mixture():
+    model, grads = tiny.model("mixtral", num_local_experts=4), []
+    for out in (
+        rlkern.model_logprobs(model, IDS, output_router_logits=True),
+        model(IDS, output_router_logits=True),
+    ):
+        grads.append(
+            [
+                out.aux_loss,
+                *torch.autograd.grad(
+                    out.aux_loss, list(model.parameters()), materialize_grads=True
+                ),
+            ]
+        )
+    torch.testing.assert_close(*grads)
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "mamba"])
+def test_padding_on_either_side_changes_nothing(kind):
+    model = tiny.model(kind)
+    padded = torch.tensor([[2, 2, 2, 3, 4, 5], [9, 8, 7, 3, 2, 2]])
+    ours = rlkern.model_logprobs(model, padded, attention_mask=(padded != 2).long()).logprobs
+    first, second = (
+        rlkern.model_logprobs(model, row[None]).logprobs[0] for row in (IDS[0, :3], IDS[1, :4])
+    )
+    zeros = torch.zeros(3)
+    torch.testing.assert_close(
+        ours, torch.stack([torch.cat([zeros, first]), torch.cat([second, zeros[:2]])])
+    )
+
+
+def test_masks_of_either_width_and_bad_arguments():
+    model, mask = tiny.model(), IDS > 5
+    expected = rlkern.model_logprobs(model, IDS).logprobs * mask[:, 1:]
+    for own in (mask, mask[:, 1:].long()):
+        torch.testing.assert_close(rlkern.model_logprobs(model, IDS, mask=own).logprobs, expected)
+    for name, value in [
+        ("mask", mask[:, 2:]),
+        ("attention_mask", IDS),
+        ("labels", IDS),
+        ("temperature", 0),
+    ]:
+        with pytest.raises(ValueError, match=name):
+            rlkern.model_logprobs(model, IDS, **{name: value})
+    with pytest.raises(TypeError, match="causal LM"):
+        rlkern.model_logprobs(torch.nn.Linear(2, 2), IDS)

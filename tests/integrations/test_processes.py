@@ -1,0 +1,29 @@
+"""The distributed layouts and the examples, each in processes of its own."""
+
+import runpy
+import sys
+
+import pytest
+
+from tests import tiny
+from tests.ranks import ROOT, on_two_ranks
+
+
+def test_distributed_layouts_match_one_process():
+    assert on_two_ranks("-m", "tests.integrations.layouts").count("passed: ") == 10
+
+
+@pytest.mark.parametrize(
+    "path",
+    sorted(set(ROOT.glob("examples/*.py")) - {ROOT / "examples/verl_step.py"}),
+    ids=lambda path: path.name,
+)
+def test_examples_run(path, tmp_path, monkeypatch, capsys):
+    """tests/verl runs verl's example."""
+    model = tiny.saved(tmp_path)
+    if path.name == "fsdp2.py":
+        assert on_two_ranks(path, model).count("loss") == 4
+    else:
+        monkeypatch.setattr(sys, "argv", [str(path), model])
+        runpy.run_path(str(path))
+        assert "loss" in capsys.readouterr().out
