@@ -12,6 +12,8 @@ import random
 import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -77,11 +79,17 @@ def made_up_pairs(count: int, seed: int = 0) -> Pairs:
     return [(text(26), text(14)) for _ in range(count)]
 
 
-def stock(name: str, device: torch.device, dtype: torch.dtype) -> Callable[[Pairs], torch.Tensor]:
+def stock(
+    name: str, device: torch.device, dtype: torch.dtype, *, flash: bool = False
+) -> Callable[[Pairs], torch.Tensor]:
     """The baseline, which the tests also take as the reference."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     model = transformers.AutoModelForSequenceClassification.from_pretrained(name, dtype=dtype)
     model.to(device).eval()
+    if flash:
+        import_module("disentangled_flash").optimize_deberta(
+            model.deberta, sequence_lengths=[64, 128, 384, 512]
+        )
 
     @torch.no_grad()
     def score(pairs: Pairs) -> torch.Tensor:
@@ -115,6 +123,9 @@ def speed_rows(
 ) -> Iterator[dict[str, Any]]:
     scorer, baseline = NLIScorer(name, device=device, dtype=dtype), stock(name, device, dtype)
     exact = baseline if dtype == torch.float32 else stock(name, device, torch.float32)
+    providers = {"rlkern": partial(_ours, scorer), "transformers": baseline}
+    if device.type == "cuda" and find_spec("disentangled_flash"):
+        providers["disentangled-flash"] = stock(name, device, dtype, flash=True)
     pairs = list(dict.fromkeys(pairs))
     random.Random(0).shuffle(pairs)
     for own in (
@@ -123,7 +134,7 @@ def speed_rows(
         _lengthened(pairs, count // 2, 6),
         _lengthened(pairs, count // 4, 20),
     ):
-        steps = {"rlkern": partial(_ours, scorer, own), "transformers": partial(baseline, own)}
+        steps = {key: partial(score, own) for key, score in providers.items()}
         outputs = {key: step() for key, step in steps.items()}
         reference = outputs["transformers"] if exact is baseline else exact(own)
         lengths = [

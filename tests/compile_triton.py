@@ -95,6 +95,7 @@ def launch_all(count, value):
     groups.t2t_advantages(
         floats, floats, floats.bool(), ids.clone(), Shaping(count, 1, value / 4), by_std=True
     )
+    groups.t2t_advantages(floats.bool(), ids.clone(), None, ids.int(), Shaping(count), by_std=True)
     tokens = torch.zeros(2 * count, count)
     for other in (None, tokens):
         batch = PolicyBatch(tokens.bool(), tokens, other, other, other, None)

@@ -31,7 +31,7 @@ class _Groups:
     def __init__(self, ids: Tensor) -> None:
         ordered, order = ids.sort(stable=True)
         self.leader = order[torch.searchsorted(ordered, ids)]
-        self.size = self.sum(torch.ones_like(ids))
+        self.size = self.sum(torch.ones_like(order))
 
     def sum(self, values: Tensor) -> Tensor:
         sums = torch.zeros_like(values)
@@ -41,9 +41,13 @@ class _Groups:
         return sums.index_add(0, self.leader, values)[self.leader]
 
 
+def _widened(values: Tensor) -> Tensor:
+    return values.to(torch.promote_types(values.dtype, torch.float32))
+
+
 def advantages(rewards: Tensor, group_ids: Tensor, *, by_std: bool) -> Tensor:
     """r - mean, over the group's sample std + 1e-4 if `by_std`."""
-    groups = _Groups(group_ids)
+    groups, rewards = _Groups(group_ids), _widened(rewards)
     # Differences from one member are exactly 0 when all are equal; r - mean(r) is not.
     offsets = rewards - rewards[groups.leader]
     centred = offsets - groups.sum(offsets) / groups.size
@@ -54,14 +58,16 @@ def advantages(rewards: Tensor, group_ids: Tensor, *, by_std: bool) -> Tensor:
 
 
 def scale_by_batch(centred: Tensor, rewards: Tensor) -> Tensor:
-    return centred / (rewards.std() + STD_EPSILON) if len(rewards) > 1 else centred
+    return centred / (_widened(rewards).std() + STD_EPSILON) if len(rewards) > 1 else centred
 
 
 def t2t_rewards(
-    correct: Tensor, lengths: Tensor, finished: Tensor, group_ids: Tensor, shaping: Shaping
+    correct: Tensor, lengths: Tensor, finished: Tensor | None, group_ids: Tensor, shaping: Shaping
 ) -> Tensor:
     """1 - alpha s p if right, alpha s (1 - p) if wrong, and 0 if unfinished."""
-    groups = _Groups(group_ids)
+    groups, correct = _Groups(group_ids), _widened(correct)
+    lengths = lengths.to(correct.dtype)
+    finished = lengths < shaping.max_length if finished is None else finished.bool()
     # NaN marks a value that is neither 0 nor 1, since a GPU cannot raise without a sync.
     right = torch.where((correct == 0) | (correct == 1), correct * finished, torch.nan)
     rate = groups.sum(right) / groups.size
@@ -73,7 +79,7 @@ def t2t_rewards(
 def t2t_advantages(
     correct: Tensor,
     lengths: Tensor,
-    finished: Tensor,
+    finished: Tensor | None,
     group_ids: Tensor,
     shaping: Shaping,
     *,

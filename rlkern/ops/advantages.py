@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from rlkern import kernels
-from rlkern.kernels.interface import score_dtype
 from rlkern.objectives.advantages import Shaping, scale_by_batch
 from rlkern.ops.checks import Fault, can_read, check_tensor, mask_faults, read_checked
 from rlkern.options import InputError, check_choice
@@ -46,7 +45,7 @@ def _group_ids(ids: GroupIds, like: Tensor) -> Tensor:
         numbers: dict[Hashable, int] = {}
         ids = torch.tensor([numbers.setdefault(key, len(numbers)) for key in ids], dtype=torch.long)
         ids = ids.to(like.device, non_blocking=True)
-    return as_vector("group_ids", ids, like, kind="integer").long()
+    return as_vector("group_ids", ids, like, kind="integer")
 
 
 def group_advantages(
@@ -59,7 +58,6 @@ def group_advantages(
     """
     check_choice("scale", scale, SCALES)
     values = as_vector("rewards", rewards)
-    values = values.to(score_dtype(values.dtype))
     ids = _group_ids(group_ids, values)
     if can_read(values):
         read_checked([Fault(~values.isfinite(), values, "rewards", "must be finite")])
@@ -89,19 +87,18 @@ def t2t_advantages(
     check_choice("scale", scale, SCALES)
     shaping = Shaping(max_length, min_length, alpha)
     right = as_vector("correct", correct)
-    right = right.to(score_dtype(right.dtype))
-    sizes = as_vector("lengths", lengths, right).to(right.dtype)
-    done = sizes < max_length if finished is None else as_vector("finished", finished, right)
+    sizes = as_vector("lengths", lengths, right)
+    done = None if finished is None else as_vector("finished", finished, right)
     ids = _group_ids(group_ids, right)
     if can_read(right):
         read_checked(
             [
                 *mask_faults("correct", right),
                 Fault(~(sizes >= 0), sizes, "lengths", "must be at least 0"),
-                *mask_faults("finished", done),
+                *([] if done is None else mask_faults("finished", done)),
             ]
         )
     rewards, centred = kernels.formulas(backend, right.device, right.dtype).t2t_advantages(
-        right, sizes, done.bool(), ids, shaping, by_std=scale == "group"
+        right, sizes, done, ids, shaping, by_std=scale == "group"
     )
     return ShapedRewards(rewards, scale_by_batch(centred, rewards) if scale == "batch" else centred)

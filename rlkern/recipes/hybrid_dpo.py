@@ -88,10 +88,11 @@ class Recipe:
     def _written(
         self, rows: Sequence[tuple[Tokens, Sequence[str]]]
     ) -> list[tuple[Trajectory, ...]]:
-        budget = self.config.max_new_tokens
-        units = [tuple(written(self.policy, p, t, budget) for t in texts) for p, texts in rows]
+        units = [tuple(written(self.policy, p, t) for t in texts) for p, texts in rows]
         if cut := sum(not trajectory.finished for unit in units for trajectory in unit):
-            self.run.say(f"Cut {cut} texts to {budget} tokens (--max-new-tokens).")
+            self.run.say(
+                f"Cut {cut} texts to fit the model's {self.policy.max_positions} positions."
+            )
         return units
 
     def stages(self) -> Iterator[Stage]:

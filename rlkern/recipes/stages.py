@@ -15,9 +15,10 @@ from rlkern.train.loop import Batch, Stage, Unit, head_input, micro_batches
 from rlkern.train.run import Run
 
 
-def written(policy: Policy, prompt: Tokens, text: str, budget: int) -> Trajectory:
-    """Text from a file as a completion. One that is over the budget is cut, and so has no end."""
+def written(policy: Policy, prompt: Tokens, text: str) -> Trajectory:
+    """Text from a file as a completion. It is cut only where the model's positions run out."""
     ids = policy.tokenizer(defuse(text, policy.tokenizer), add_special_tokens=False)["input_ids"]
+    budget = policy.max_positions - len(prompt) if policy.max_positions else len(ids) + 1
     return Trajectory(prompt, (*ids, policy.end_of_turn)[:budget], len(ids) < budget, text)
 
 

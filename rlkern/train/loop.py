@@ -90,7 +90,7 @@ def accumulate(run: Run, model: torch.nn.Module, stage: Stage, batch: Batch) -> 
     for units in micro_batches(live, run.config.micro_batch_tokens):
         with run.accelerator.autocast():
             out = stage.loss(units, normalizer)
-        run.accelerator.backward(out.loss)
+        out.loss.backward()
         outputs.append((sum(unit.count for unit in units), out.loss.detach(), out.metrics))
     # One sum after the last micro-batch: processes may run different numbers of them, or none.
     for parameter in model.parameters():

@@ -26,8 +26,10 @@ FORMAT_VERSION = 1
 
 class Run:
     def __init__(self, name: str, config: TrainConfig) -> None:
-        bf16 = torch.cuda.is_available() and torch.cuda.is_bf16_supported(False)
-        self.accelerator = Accelerator(mixed_precision="bf16" if bf16 else "no")
+        gpu = torch.cuda.is_available()
+        bf16 = gpu and torch.cuda.is_bf16_supported(False)
+        # Without `cpu`, processes on a CPU would not join up, and a Mac would use its own GPU.
+        self.accelerator = Accelerator(cpu=not gpu, mixed_precision="bf16" if bf16 else "no")
         if self.accelerator.distributed_type in ("FSDP", "DEEPSPEED", "MEGATRON_LM"):
             kind = self.accelerator.distributed_type.value
             raise InputError(f"the trainer runs one whole model a process; {kind} is not supported")

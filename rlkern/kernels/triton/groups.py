@@ -18,11 +18,20 @@ from rlkern.objectives.advantages import STD_EPSILON, Shaping
 
 @triton.jit
 def _right(
-    values: tl.tensor, finished: tl.tensor, at: tl.tensor, mask: tl.tensor
+    values: tl.tensor,
+    lengths: tl.tensor,
+    finished: tl.tensor,
+    at: tl.tensor,
+    mask: tl.tensor,
+    max_length: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor]:
-    correct = tl.load(values + at, mask=mask, other=0.0)
-    done = tl.load(finished + at, mask=mask, other=0).to(tl.float32)
-    return tl.where((correct == 0) | (correct == 1), correct * done, float("nan")), done
+    correct = tl.load(values + at, mask=mask, other=0).to(tl.float32)
+    if finished is None:
+        done = tl.load(lengths + at, mask=mask, other=0).to(tl.float32) < max_length
+    else:
+        done = tl.load(finished + at, mask=mask, other=0).to(tl.float32) != 0
+    right = tl.where(done, correct, 0.0)
+    return tl.where((correct == 0) | (correct == 1), right, float("nan")), done.to(tl.float32)
 
 
 @triton.jit
@@ -34,14 +43,15 @@ def _reward(
     mask: tl.tensor,
     rate: tl.tensor,
     min_length: tl.tensor,
-    span: tl.tensor,
+    max_length: tl.tensor,
     alpha: tl.tensor,
 ) -> tl.tensor:
     if lengths is None:
-        reward = tl.load(values + at, mask=mask, other=0.0)
+        reward = tl.load(values + at, mask=mask, other=0).to(tl.float32)
     else:
-        right, done = _right(values, finished, at, mask)
-        length = (tl.load(lengths + at, mask=mask, other=0.0) - min_length) / span
+        right, done = _right(values, lengths, finished, at, mask, max_length)
+        length = tl.load(lengths + at, mask=mask, other=0).to(tl.float32)
+        length = (length - min_length) / (max_length - min_length)
         length = tl.minimum(tl.maximum(length, 0.0), 1.0)
         reward = done * (right + alpha * length * (1.0 - right - rate))
     return reward
@@ -56,7 +66,7 @@ def advantages_kernel(
     out: tl.tensor,
     count: tl.tensor,
     min_length: tl.tensor,
-    span: tl.tensor,
+    max_length: tl.tensor,
     alpha: tl.tensor,
     epsilon: tl.tensor,
     BY_STD: tl.constexpr,
@@ -75,10 +85,10 @@ def advantages_kernel(
             if scan == 0:
                 size += tl.sum(member.to(tl.float32), 0)
                 if lengths is not None:
-                    total += tl.sum(_right(values, finished, at, member)[0], 0)
+                    total += tl.sum(_right(values, lengths, finished, at, member, max_length)[0], 0)
             else:
                 reward = _reward(
-                    values, lengths, finished, at, member, rate, min_length, span, alpha
+                    values, lengths, finished, at, member, rate, min_length, max_length, alpha
                 )
                 if scan == 1:
                     term = tl.where(at == index, reward, 0.0)
@@ -107,8 +117,7 @@ def _run(
 ) -> tuple[Tensor, Tensor]:
     count = len(inputs[0])
     out = torch.empty(2, count, dtype=torch.float32, device=inputs[0].device)
-    span = shaping.max_length - shaping.min_length
-    numbers = map(float, (shaping.min_length, span, shaping.alpha, STD_EPSILON))
+    numbers = map(float, (shaping.min_length, shaping.max_length, shaping.alpha, STD_EPSILON))
     # Without contraction, every scan rounds a reward the same way, so equal ones cancel exactly.
     options = {"BY_STD": by_std, "BLOCK": 512, "num_warps": 4, "enable_fp_fusion": False}
     launch(advantages_kernel, count, *inputs, out, count, *numbers, **options)
@@ -122,7 +131,7 @@ def advantages(rewards: Tensor, group_ids: Tensor, *, by_std: bool) -> Tensor:
 def t2t_advantages(
     correct: Tensor,
     lengths: Tensor,
-    finished: Tensor,
+    finished: Tensor | None,
     group_ids: Tensor,
     shaping: Shaping,
     *,
