@@ -52,6 +52,7 @@ GOOD = '{"question": "q", "answer": "a"}\n'
         ("a.csv", "question,answer\nq,1,200\n", "a.csv, line 2: 3 cells"),
         ("a.csv", 'question,answer\n"q,1\n', "not valid CSV"),
         ("a.csv", "question,answer,Answer\nq,1,2\n", "two columns named 'answer'"),
+        ("a.csv", "question;answer\nq;1,5\n", "line 2: .* may be a decimal mark"),
         ("a.xlsx", "", "must end in .jsonl"),
     ],
     ids=lambda value: str(value)[:30],

@@ -3,8 +3,9 @@
 import csv
 import io
 import json
+import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ MAX_CHARACTERS = 100_000  # in one value
 class Row:
     place: str  # such as "train.jsonl, line 7"
     values: dict[str, Any]  # by lower-case column name
+    semicolons: bool = False  # spreadsheets that save these also write 1.5 as 1,5
 
     def error(self, problem: str) -> InputError:
         return InputError(f"{self.place}: {problem}")
@@ -49,6 +51,11 @@ class Row:
             raise self.error(f"{name!r} is over the limit of {MAX_CHARACTERS} characters")
         if any("\ud800" <= character <= "\udfff" for character in set(value)):
             raise self.error(f"{name!r} holds half of a surrogate pair, which is not text")
+        if self.semicolons and re.fullmatch(r"\s*-?\d[\d.]*,\d+\s*", value):
+            raise self.error(
+                f"{name!r} is {value}, whose comma may be a decimal mark; "
+                "write numbers with a decimal point and no thousands separators"
+            )
         return value.strip()
 
 
@@ -95,7 +102,8 @@ def _table_rows(path: str, text: str) -> Iterator[Row]:
                     f"{len(header)}; put quotes around values that hold {delimiter!r}"
                 )
             else:
-                yield _row(place, list(zip(header, cells + [""] * len(header), strict=False)))
+                row = _row(place, list(zip(header, cells + [""] * len(header), strict=False)))
+                yield replace(row, semicolons=delimiter == ";")
     except csv.Error as error:
         raise InputError(f"{path}, line {reader.line_num}: not valid CSV ({error})") from None
 

@@ -1,6 +1,7 @@
 import copy
 import json
 import math
+import os
 
 import peft
 import pytest
@@ -118,6 +119,19 @@ def test_undo_and_deep_copies(model, tmp_path):
     handle.undo()
     assert own.model.forward is stock
     rlkern.patch(own).undo()
+
+
+def test_undo_after_mixed_precision_training(model, tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "environ", os.environ.copy())  # the config sets accelerate's precision
+    own = trainer("DPO", model, tmp_path, bf16=True)
+    with rlkern.patch(own):
+        own.train()
+        patched = fused_call(own.model)
+    stock = fused_call(own.model)
+    monkeypatch.setattr(trl.trainer.utils, "_ChunkedLogProbFunction", None)
+    with pytest.raises(AttributeError, match="apply"):  # TRL's own head is back
+        fused_call(own.model)
+    torch.testing.assert_close(patched.log_probs, stock.log_probs, rtol=2**-6, atol=0)
 
 
 def test_a_moved_seam_or_another_trainer_is_refused(model, tmp_path, monkeypatch):
