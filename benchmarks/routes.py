@@ -13,7 +13,7 @@ from benchmarks.grid import GPU_HEADS
 from rlkern import kernels
 from rlkern.kernels import products
 from rlkern.kernels.interface import LOGPROB, Transform
-from rlkern.kernels.routes import candidate_tiles
+from rlkern.kernels.routes import CANDIDATE_TILES
 from rlkern.kernels.triton import product
 from rlkern.tools.bench.cases import Case, Data
 from rlkern.tools.bench.measure import interleaved
@@ -37,7 +37,7 @@ def measure(case: Case, device: torch.device, row_backends: tuple[str, ...]) -> 
         product.score, hidden, weight, None, targets, picked, transform, block, "factored"
     )
     steps: dict[str, Callable[[], Any]] = {name: partial(library, name) for name in row_backends}
-    tiles = {str(list(tile)): tile for tile in candidate_tiles(product.uses_descriptors(device))}
+    tiles = {str(list(tile)): tile for tile in CANDIDATE_TILES}
     errors: dict[str, Any] = {}
     for name, tile in tiles.items():
         try:

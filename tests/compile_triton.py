@@ -18,7 +18,7 @@ from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from rlkern.kernels.encoder import Norm, Packing, Positions
 from rlkern.kernels.interface import Transform
-from rlkern.kernels.routes import DEFAULT_TILE, candidate_tiles
+from rlkern.kernels.routes import CANDIDATE_TILES, DEFAULT_TILE
 from rlkern.kernels.triton import encoder, gathered, groups, policy, preference, product, rows
 from rlkern.objectives.advantages import Shaping
 from rlkern.objectives.policy import PolicyBatch, PolicySettings
@@ -86,7 +86,7 @@ def launch_all(count, value):
         block = out.view(torch.float16) if form == "logits" else out
         product.score(hidden, weight, bias, ids, floats, transform, block, form, DEFAULT_TILE)
     rows.gradient(out.view(torch.float16), ids, floats, plain, stats, floats, floats, out)
-    for tile in candidate_tiles(TARGET.arch >= 90):
+    for tile in CANDIDATE_TILES:
         product.score(hidden, weight, None, ids, floats, plain, out, "factored", tile)
     gathered.dots(hidden, weight, torch.zeros(count, count, dtype=torch.long))
     gathered.bag_sums(weight, ids.clone(), floats, ids.clone(), torch.bfloat16)

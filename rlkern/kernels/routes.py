@@ -16,18 +16,14 @@ from rlkern.kernels.interface import Tile
 from rlkern.options import InputError
 
 DEFAULT_TILE = Tile(128, 128, 64, 8, 3)
-_TILES = (
+# What the GPU check tries. Tiles of 128 x 256 spill registers.
+CANDIDATE_TILES = (
     DEFAULT_TILE,
     Tile(128, 128, 64, 8, 4),
     Tile(128, 128, 128, 8, 3),
     Tile(128, 128, 32, 8, 5),
     Tile(64, 128, 64, 4, 4),
 )
-
-
-def candidate_tiles(hopper: bool) -> tuple[Tile, ...]:
-    """The tiles that the GPU check tries. The largest spills registers before Hopper."""
-    return (*_TILES, Tile(256, 128, 64, 16, 3)) if hopper else _TILES
 
 
 class Route(NamedTuple):

@@ -141,6 +141,6 @@ def attend(
         BD=max(16, triton.next_power_of_2(depth)),
         B=block,
         TILE=TILE,
-        num_warps=4,
+        num_warps=8 if q.dtype == torch.float32 else 4,
     )
     return out

@@ -109,7 +109,7 @@ def product_kernel(
 
     target = tl.load(targets + rows, mask=inside, other=-1).to(tl.int32)
     end = tl.where(target < 0, 0, vocab)
-    level, slope = softcap(logits, inner, CAPPED)
+    level, _slope = softcap(logits, inner, CAPPED)
     counted = (columns[None, :] < end[:, None]) & (columns[None, :] != target[:, None])
     level = tl.where(counted, level, float("-inf"))
     exponent = bits(level, tl.load(shifts + rows, mask=inside, other=0.0)[:, None], outer)
@@ -119,7 +119,9 @@ def product_kernel(
     tl.store(at + tiles, tl.sum(e * exponent, 1), mask=inside)
     tl.store(at + 2 * tiles, tl.max(level, 1), mask=inside)
     if FORM == "factored":
-        tl.store(out_at, e * slope, mask=stored)
+        if CAPPED:  # from the level, since keeping the slope alive would spill registers
+            e *= tl.maximum(1.0 - level * level, 0.0)
+        tl.store(out_at, e, mask=stored)
 
 
 @triton.jit(do_not_specialize_on_alignment=["targets"])

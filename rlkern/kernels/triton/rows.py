@@ -18,7 +18,8 @@ from rlkern.kernels.triton.launch import launch
 
 FLOOR = tl.constexpr(-1000.0)  # exp2 of this is 0, and it stays finite in products
 GAP = tl.constexpr(44.0)
-TILE = {"BLOCK": 4096, "num_warps": 8}
+# With no cap of its own, the assembler spills a few registers to fit one more block.
+TILE = {"BLOCK": 4096, "num_warps": 8, "maxnreg": 128}
 
 
 @triton.jit
