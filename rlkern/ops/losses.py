@@ -178,9 +178,10 @@ def grpo_loss(
         name = "beta" if beta else "use_bias_correction_kl"
         raise InputError(f"{name} is set, so the KL term needs ref_logprobs")
     check_tensor("advantages", advantages)
+    advantages = _per_token("advantages", advantages, call, per_row=True)
     count = _normalizer(normalizer, call)
     if not (beta or entropy_coef):
-        live = _per_token("advantages", advantages, call, per_row=True) != 0
+        live = advantages != 0
         if skip_zero_advantage:
             if count is None and not settings.counts_sequences:
                 count = call.scored.sum().clamp(min=1)
@@ -189,7 +190,7 @@ def grpo_loss(
         call = call._replace(live=live)
     batch = PolicyBatch(
         call.scored,
-        _per_token("advantages", advantages, call, per_row=True),
+        advantages,
         _per_token("old_logprobs", old_logprobs, call),
         _per_token("ref_logprobs", ref_logprobs, call),
         _per_token("weights", weights, call, per_row=True),

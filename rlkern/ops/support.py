@@ -10,7 +10,7 @@ from torch.nn.functional import embedding
 from rlkern import kernels
 from rlkern.kernels.interface import score_dtype
 from rlkern.ops.call import Call, Inputs
-from rlkern.ops.checks import Fault, check_tensor, checker, token_faults
+from rlkern.ops.checks import Fault, check_tensor, check_unsynced, checker, token_faults
 from rlkern.ops.logits import LogitScores
 from rlkern.ops.opaque import opaque
 from rlkern.options import InputError
@@ -80,7 +80,9 @@ def support_logprobs(inputs: Inputs, call: Call, support: Tensor) -> Tensor:
     vocab, support = weight.shape[0], support.long()
     outside = scored[..., None] & ((support < -1) | (support >= vocab))
     absent = scored & (support != targets[..., None]).all(-1)
-    checker(call.mask, targets)(
+    # With the entropy, the dense pass has already made this call's one host sync.
+    check = check_unsynced if call.entropy_grad else checker(call.mask, targets)
+    check(
         [
             *token_faults(targets, call.mask, scored, vocab),
             Fault(outside, support, "support", "must be an id in the vocabulary, or -1"),

@@ -2,8 +2,8 @@
 
 A chunk's buffer is in one of two forms. *Factored*: it holds E, and dLoss/dz = v * E for a
 number v a row, so the backward products need no further pass. *Logits*: it holds z, and a second
-pass turns that into dLoss/dz. The entropy's gradient needs the second form, and so does fp16,
-which cannot hold E, and so does a sharded head.
+pass turns that into dLoss/dz. The entropy's gradient needs the second form, and so do a sharded
+head and fp16, which cannot hold E.
 """
 
 from collections.abc import Sequence
