@@ -1,5 +1,5 @@
 from rlkern.recipes.questions import Question
-from rlkern.recipes.ranking import Candidate, Group, rank
+from rlkern.recipes.ranking import Candidate, Group, Ranker
 from rlkern.rewards.explanations import Signals
 from rlkern.rollout import Trajectory
 from rlkern.tools.score import rank_correlation
@@ -24,7 +24,7 @@ def test_best_against_worst_and_the_count_of_each_rule():
         group(("a", 0.9, 0), ("b", 0.1, 0)),
         group(("a", 0.5, 1), ("b", 0.4, 1)),
     ]
-    ranking = rank(groups, "multiplicative", 0.05)
+    ranking = Ranker("multiplicative", 0.05).add(groups)
     assert [(c.trajectory.text, r.trajectory.text) for _, c, r in ranking.pairs] == [
         ("best", "uncovered")
     ]
@@ -37,7 +37,7 @@ def test_best_against_worst_and_the_count_of_each_rule():
 def test_the_automatic_choice():
     other = GOOD._replace(question=Question("p", "s", "a", "law", ()))
     pools = [GOOD] * 150, [GOOD] * 149, [GOOD] * 150 + [other]
-    assert [rank(pool, "auto", 0.05).reward for pool in pools] == [
+    assert [Ranker("auto", 0.05).add(pool).reward for pool in pools] == [
         "multiplicative",
         "additive",
         "additive",
@@ -47,3 +47,9 @@ def test_the_automatic_choice():
 def test_rank_correlation_with_ties():
     assert abs(rank_correlation([1, 2, 2, 30], [1, 3, 2, 4]) - 0.9**0.5) < 1e-6
     assert rank_correlation([1, 1], [1, 2]) is None
+
+
+def test_rounds_rank_as_the_whole_pool_does():
+    ranker = Ranker("auto", 0.05)
+    assert ranker.add([GOOD] * 100).reward == "additive"
+    assert ranker.add([GOOD] * 50) == Ranker("multiplicative", 0.05).add([GOOD] * 150)

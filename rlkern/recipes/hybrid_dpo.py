@@ -13,7 +13,7 @@ from rlkern.objectives.preference import PreferenceSettings
 from rlkern.options import InputError, check_choice, check_count, check_number, option
 from rlkern.recipes.pair_files import Pair, holds_pairs, read_pair
 from rlkern.recipes.questions import Question, columns, read_question
-from rlkern.recipes.ranking import Candidate, Group, Ranking, rank
+from rlkern.recipes.ranking import Candidate, Group, Ranker, Ranking
 from rlkern.recipes.stages import dpo_stage, pair_logprobs, sft_stage, written
 from rlkern.rewards.explanations import REWARDS
 from rlkern.rewards.judges import JudgeConfig, Judges
@@ -122,12 +122,12 @@ class Recipe:
         needed = config.max_steps * config.prompts_per_step if config.max_steps else len(rows)
         size = max(1, config.sample_batch_size // config.group_size) * run.accelerator.num_processes
         size = min(size, 2 * needed)
-        groups: list[Group] = []
+        ranker = Ranker(config.reward, config.min_gap)
         with run.progress("candidates", len(rows)) as advance:
             for start in range(0, len(rows), size):
-                groups += self._candidates(rows[start : start + size])
-                ranking = rank(groups, config.reward, config.min_gap)
-                advance(len(groups) - start, f"{len(ranking.pairs)} pairs")
+                groups = self._candidates(rows[start : start + size])
+                ranking = ranker.add(groups)
+                advance(len(groups), f"{len(ranking.pairs)} pairs")
                 if len(ranking.pairs) >= needed:
                     break
         self._record(ranking)

@@ -32,15 +32,9 @@ class Ranking(NamedTuple):
         return f"{len(self.pairs)} pairs from {total} questions ({self.reward} reward){counts}"
 
 
-def rank(groups: Sequence[Group], name: str, min_gap: float) -> Ranking:
-    """Each question's best candidate against its worst."""
-    if name == "auto":
-        ranking = rank(groups, "multiplicative", min_gap)
-        mixed = len({group.question.domain for group in groups}) > 1
-        enough = len(ranking.pairs) >= ENOUGH_PAIRS
-        return ranking if enough and not mixed else rank(groups, "additive", min_gap)
-
-    reward, ranking = REWARDS[name], Ranking(name, [], Counter())
+def _extend(ranking: Ranking, groups: Sequence[Group], min_gap: float) -> None:
+    """Pairs each question's best candidate with its worst."""
+    reward = REWARDS[ranking.reward]
     for question, candidates in groups:
         distinct = {text: c for c in candidates if (text := c.trajectory.text.strip())}
         ordered = sorted(distinct.values(), key=lambda candidate: reward(candidate.signals))
@@ -53,4 +47,21 @@ def rank(groups: Sequence[Group], name: str, min_gap: float) -> Ranking:
             ranking.dropped[f"best and worst closer than {min_gap:g} (--min-gap)"] += 1
         else:
             ranking.pairs.append((question, allowed[-1], ordered[0]))
-    return ranking
+
+
+class Ranker:
+    """Ranks groups as they arrive. `auto` keeps both of the rankings that it chooses between."""
+
+    def __init__(self, reward: str, min_gap: float) -> None:
+        names = ("multiplicative", "additive") if reward == "auto" else (reward,)
+        self.rankings = [Ranking(name, [], Counter()) for name in names]
+        self.min_gap = min_gap
+        self.domains: set[str] = set()
+
+    def add(self, groups: Sequence[Group]) -> Ranking:
+        """Returns the ranking of all groups so far."""
+        self.domains.update(group.question.domain for group in groups)
+        for ranking in self.rankings:
+            _extend(ranking, groups, self.min_gap)
+        first, fallback = self.rankings[0], self.rankings[-1]
+        return first if len(first.pairs) >= ENOUGH_PAIRS and len(self.domains) <= 1 else fallback
