@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 import rlkern
+from rlkern.kernels import resolve_device
 from rlkern.tools.bench import table
 from rlkern.tools.bench.cases import Case
 from rlkern.tools.bench.measure import interleaved, machine, run_case
@@ -84,7 +85,7 @@ def _time_logits(logits: torch.Tensor, backends: list[str]) -> dict[str, float]:
 
 
 if __name__ == "__main__":
-    where = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    where = resolve_device()
     print(json.dumps(machine(where)))
     for rows in (logits_rows, head_rows):
         for row in rows(where):

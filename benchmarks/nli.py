@@ -20,6 +20,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
+from rlkern.kernels import resolve_device
 from rlkern.nli import NLIScorer
 from rlkern.tools.bench.measure import interleaved, machine
 from rlkern.train.data import read_rows
@@ -177,7 +178,7 @@ def main() -> None:
     parser.add_argument("--dtype", default="float32")
     parser.add_argument("--count", type=int, default=256)
     args = parser.parse_args()
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    device = resolve_device()
     print(json.dumps(machine(device)))
     rows = offline_rows(device)
     if args.pairs:

@@ -16,6 +16,7 @@ import trl
 from datasets import Dataset
 
 import rlkern
+from rlkern.kernels import resolve_device
 from rlkern.models.loading import DEFAULT_MODEL
 from rlkern.recipes.word_problems import word_problems
 from rlkern.tools.bench.measure import interleaved, machine, peak_bytes
@@ -56,7 +57,7 @@ def measure(trainer: Any, device: torch.device) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    where = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    where = resolve_device()
     print(json.dumps(machine(where)))
     with tempfile.TemporaryDirectory() as scratch:
         for own in trainers(sys.argv[1] if sys.argv[1:] else DEFAULT_MODEL, scratch, where):

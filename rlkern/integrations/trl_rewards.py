@@ -3,9 +3,8 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import torch
-
 from rlkern import rewards
+from rlkern.kernels import resolve_device
 from rlkern.options import InputError, check_choice
 from rlkern.rewards.explanations import REWARDS
 from rlkern.rewards.judges import JudgeConfig, Judges
@@ -60,8 +59,7 @@ class HybridReward:
     def __init__(self, kind: str = "additive", *, device: Any = None, **models: Any) -> None:
         check_choice("kind", kind, REWARDS)
         self.__name__, self.reward = f"{kind}_reward", REWARDS[kind]
-        device = device or ("cuda" if torch.cuda.is_available() else "cpu")
-        self.judges = Judges(JudgeConfig(**models), torch.device(device))
+        self.judges = Judges(JudgeConfig(**models), resolve_device(device))
 
     def __call__(
         self, prompts: Sequence[Any], completions: Sequence[Any], **columns: Any

@@ -71,6 +71,12 @@ def _card(device: torch.device) -> tuple[str, bool]:
     return card.name, card.major >= 8 and not torch.version.hip
 
 
+def resolve_device(device: torch.device | str | None = None) -> torch.device:
+    """`device` with its index filled in. By default it is the GPU, if there is one."""
+    default = "cuda" if torch.cuda.is_available() else "cpu"
+    return torch.empty(0, device=default if device is None else device).device
+
+
 def find(
     name: str, device: torch.device, dtype: torch.dtype, width: int | None = None
 ) -> Backend | str:

@@ -67,8 +67,7 @@ class NLIScorer:
         name = os.fspath(model)
         if dtype not in (None, *_DTYPES):
             raise TypeError(f"dtype must be one of {_DTYPES}, not {dtype!r}")
-        default_device = "cuda" if torch.cuda.is_available() else "cpu"
-        self.device = torch.empty(0, device=default_device if device is None else device).device
+        self.device = kernels.resolve_device(device)
         on_gpu = self.device.type == "cuda"
         self.batch_tokens = (16384 if on_gpu else 2048) if batch_tokens is None else batch_tokens
         check_count("batch_tokens", self.batch_tokens)

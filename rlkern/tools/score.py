@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.progress import track
 from transformers.utils.logging import disable_progress_bar
 
+from rlkern.kernels import resolve_device
 from rlkern.options import InputError, option
 from rlkern.recipes.questions import columns, read_question
 from rlkern.rewards.judges import JudgeConfig, Judges
@@ -48,7 +49,7 @@ def main(config: Config) -> None:
             raise row.error("there is no 'explanation' or 'rated_explanations' to score")
         items += [(question, explanation) for explanation in question.explanations]
     disable_progress_bar()
-    judges = Judges(config, torch.device("cuda" if torch.cuda.is_available() else "cpu")).loaded()
+    judges = Judges(config, resolve_device()).loaded()
     scores: list[dict[str, float]] = []
     with ExitStack() as stack:
         try:

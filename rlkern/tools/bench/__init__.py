@@ -4,8 +4,7 @@ import json
 from dataclasses import asdict, dataclass, fields
 from typing import Any
 
-import torch
-
+from rlkern.kernels import resolve_device
 from rlkern.options import InputError, check_choice, check_count, check_number, option
 from rlkern.tools.bench.cases import Case
 from rlkern.tools.bench.measure import machine, run_case
@@ -78,9 +77,7 @@ def table(results: dict[str, dict[str, Any]]) -> str:
 
 def main(config: Config) -> None:
     try:
-        device = torch.empty(
-            0, device=config.device or ("cuda" if torch.cuda.is_available() else "cpu")
-        ).device
+        device = resolve_device(config.device or None)
     except (RuntimeError, AssertionError) as error:
         raise InputError(f"--device {config.device}: {error}") from None
     given = {f.name: value for f in fields(Case) if (value := getattr(config, f.name)) is not None}
