@@ -1,8 +1,16 @@
+import datetime
+import json
+import pickle
+
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from rlkern.recipes.pair_files import read_pair
 from rlkern.recipes.questions import read_question
+from rlkern.train import data
 from rlkern.train.data import read_rows
+from rlkern.train.data.arrow import hub_rows
 
 CLEAN = [("Who, é?", "007"), ("Two\nlines", "1.50")]
 FILES = {
@@ -15,9 +23,9 @@ FILES = {
 }
 
 
-def read(tmp_path, name, content):
+def read(tmp_path, name, content, columns=None):
     (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-    return read_rows(str(tmp_path / name))
+    return read_rows(str(tmp_path / name), columns)
 
 
 @pytest.mark.parametrize("name", FILES)
@@ -53,6 +61,7 @@ GOOD = '{"question": "q", "answer": "a"}\n'
         ("a.csv", 'question,answer\n"q,1\n', "not valid CSV"),
         ("a.csv", "question,answer,Answer\nq,1,2\n", "two columns named 'answer'"),
         ("a.csv", "question;answer\nq;1,5\n", "line 2: .* may be a decimal mark"),
+        ("a.parquet", GOOD, "a.parquet: not valid Parquet"),
         ("a.xlsx", "", "must end in .jsonl"),
     ],
     ids=lambda value: str(value)[:30],
@@ -73,3 +82,149 @@ def test_pairs_in_each_layout(tmp_path):
     pairs = [read_pair(row) for row in read(tmp_path, "pairs.jsonl", "\n".join(lines))]
     assert [pair.prompt for pair in pairs] == ["q", (("user", "q"),), (("user", "q"),)]
     assert {(pair.chosen, pair.rejected) for pair in pairs} == {("yes", "no")}
+
+
+def parquet(tmp_path, table):
+    pq.write_table(table, tmp_path / "rows [1].parquet")
+    return read_rows(str(tmp_path / "rows [1].parquet"))
+
+
+MESSAGES = [{"role": "system", "content": "s"}, {"role": "user", "content": "q"}]
+VERL = {"prompt": MESSAGES, "reward_model": {"ground_truth": "007", "style": "rule"}}
+SEARCH = {"prompt": MESSAGES, "reward_model": {"ground_truth": {"target": ["Paris", "007"]}}}
+
+
+def saved(tmp_path, kind, record):
+    if kind == "parquet":
+        return parquet(tmp_path, pa.Table.from_pylist([record]))[0]
+    if kind == "jsonl":
+        return read(tmp_path, "a.jsonl", json.dumps(record))[0]
+    cells = ['"' + json.dumps(value).replace('"', '""') + '"' for value in record.values()]
+    return read(tmp_path, "a.csv", f"{','.join(record)}\n{','.join(cells)}")[0]
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "csv", "parquet"])
+def test_nested_layouts(tmp_path, kind):
+    row = saved(tmp_path, kind, VERL)
+    assert row.prompt("question", "prompt") == (("system", "s"), ("user", "q"))
+    assert row.text("answer", "reward_model.ground_truth") == "007"
+    target = "reward_model.ground_truth.target"
+    assert not row.has(target)
+    assert row.texts(target, "reward_model.ground_truth") == ["007"]
+    row = saved(tmp_path, kind, SEARCH)
+    assert row.items(target) == row.texts("golden_answers", target) == ["Paris", "007"]
+
+
+def test_texts(tmp_path):
+    row = read(tmp_path, "a.jsonl", '{"a": [1.50, "x"], "b": "[1, 2]", "c": [], "d": [[1]]}')[0]
+    assert (row.texts("a"), row.texts("b")) == (["1.50", "x"], ["[1, 2]"])
+    for name, message in {"c": "'c' is empty", "d": "must be text", "e": "no 'e' column"}.items():
+        with pytest.raises(ValueError, match=message):
+            row.texts(name)
+
+
+def test_pythons_spelling_of_a_list_is_not_taken_for_text(tmp_path):
+    row = read(tmp_path, "a.csv", f"prompt,answers\n\"{MESSAGES}\",['x' 'y']")[0]
+    with pytest.raises(ValueError, match="line 2, 'prompt': not valid JSON"):
+        row.prompt("prompt")
+    with pytest.raises(ValueError, match="line 2, 'answers': not valid JSON"):
+        row.texts("answers")
+
+
+def test_values_keep_their_numbers_for_a_reward_function(tmp_path):
+    row = pickle.loads(pickle.dumps(read(tmp_path, "a.jsonl", '{"n": 3, "x": 1.50}')[0]))
+    assert (json.dumps(row.values), row.text("x")) == ('{"n": 3, "x": 1.5}', "1.50")
+
+
+def test_parquet_values_become_jsons(tmp_path):
+    columns = {
+        "Answer": pa.array([0.1, float("nan")], pa.float32()),
+        "n": [7, None],
+        "extra": [{"day": datetime.date(2024, 2, 1), "image": b"abc"}] * 2,
+    }
+    first, second = parquet(tmp_path, pa.table(columns))
+    extra = {"day": "2024-02-01", "image": {"bytes": 3}}
+    assert first.values == {"answer": 0.1, "n": 7, "extra": extra}
+    assert (first.text("answer"), first.text("n")) == ("0.1", "7")
+    with pytest.raises(ValueError, match="parquet, row 2: 'answer' is empty"):
+        second.text("answer")
+
+
+def test_a_mapped_column_wins_over_every_usual_name(tmp_path):
+    text = '{"Query": "q", "question": "other", "answer": "a", "meta": {"Gold": 4}}\n' + GOOD
+    first, second = read(tmp_path, "a.jsonl", text, "prompt=query, Answer = meta.gold")
+    assert (first.text("question", "prompt"), first.text("answer")) == ("q", "4")
+    with pytest.raises(ValueError, match="line 2: 'answer' is empty"):
+        second.text("answer")
+    row = read(tmp_path, "a.jsonl", GOOD, "question=answer,answer=question")[0]
+    assert row.values == {"question": "a", "answer": "q"}
+
+
+@pytest.mark.parametrize(
+    ("columns", "message"),
+    [
+        ("answer=gold", "no 'gold' column; the columns are 'question', 'answer' .--columns"),
+        ("answer", "columns must be like"),
+        ("answer=a,answer=b", "'answer' twice"),
+    ],
+)
+def test_bad_mappings(tmp_path, columns, message):
+    with pytest.raises(ValueError, match=message):
+        read(tmp_path, "a.jsonl", GOOD, columns)
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("owner/train.jsonl", "No such file"),
+        ("owner/train.parquet", "No such file"),
+        ("here/train", "there is no such file"),
+        ("./train", "there is no such file"),
+        ("gsm8k", "a hub name is owner/name"),
+        ("here", "is a folder"),
+        ("owner/name.v2:main:test", "asked the hub"),
+    ],
+)
+def test_only_a_hub_name_goes_to_the_hub(tmp_path, monkeypatch, source, message):
+    def hub(source):
+        raise ValueError("asked the hub")
+
+    monkeypatch.setattr(data, "hub_rows", hub)
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "here").mkdir()
+    with pytest.raises(ValueError, match=message):
+        read_rows(source)
+
+
+CARD = """---
+configs:
+- {config_name: main, default: true, data_files: [{split: train, path: a.jsonl}, {split: test, path: b.jsonl}]}
+- {config_name: small, data_files: [{split: test, path: c.jsonl}]}
+---
+"""
+
+
+def test_hub_configs_and_splits(tmp_path, monkeypatch):
+    """`datasets` reads a folder laid out as a repository in the same way as the repository."""
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
+    (repository := tmp_path / "set").mkdir()
+    (repository / "README.md").write_text(CARD)
+    for name in "abc":
+        (repository / f"{name}.jsonl").write_text(json.dumps({"id": name, **VERL}))
+
+    def only_row(ending):
+        (row,) = hub_rows(f"{repository}{ending}")
+        return row
+
+    endings = [":train", ":test", ":main:test", ":small"]
+    assert [only_row(ending).text("id") for ending in endings] == ["a", "b", "b", "c"]
+    assert only_row(":small").values == {"id": "c", **VERL}
+    for ending in ("", ":main", ":main:dev", ":dev"):
+        with pytest.raises(ValueError, match="end the name in a split: :train or :test"):
+            only_row(ending)
+    with pytest.raises(ValueError, match="'large' not found"):
+        only_row(":large:test")
+    (repository / "set.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    with pytest.raises(ValueError, match="scripts are no longer supported"):
+        only_row(":train")
+    assert not (tmp_path / "ran").exists()

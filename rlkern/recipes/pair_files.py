@@ -17,24 +17,9 @@ def holds_pairs(row: Row) -> bool:
     return "chosen" in row.values or "rejected" in row.values
 
 
-def _text_or_turns(row: Row, name: str) -> Prompt:
-    value = row.values.get(name)
-    if not isinstance(value, list):
-        return row.text(name)
-    if not (value and all(isinstance(turn, dict) for turn in value)):
-        raise row.error(f"{name!r} must be text or a list of {{role, content}} messages")
-    return tuple(
-        (
-            row.checked(f"{name}.role", t.get("role")),
-            row.checked(f"{name}.content", t.get("content")),
-        )
-        for t in value
-    )
-
-
 def _split(row: Row, name: str) -> tuple[Prompt, str]:
     """The turns before a reply, if the column has them, and the reply."""
-    value = _text_or_turns(row, name)
+    value = row.prompt(name)
     if isinstance(value, str):
         return (), value
     if value[-1][0] != "assistant":
@@ -48,4 +33,4 @@ def read_pair(row: Row) -> Pair:
         raise row.error("'chosen' and 'rejected' differ before their last message")
     if context and context[0][0] == "assistant":
         raise row.error("'chosen' must be one reply, or a whole conversation that ends in one")
-    return Pair(context or _text_or_turns(row, "prompt"), chosen, rejected)
+    return Pair(context or row.prompt("prompt"), chosen, rejected)

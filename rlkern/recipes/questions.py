@@ -35,9 +35,7 @@ def _rating(row: Row, name: str, value: object) -> float | None:
 
 def _explanations(row: Row) -> list[Explanation]:
     if row.has("explanation"):
-        return [
-            Explanation(row.text("explanation"), _rating(row, "rating", row.values.get("rating")))
-        ]
+        return [Explanation(row.text("explanation"), _rating(row, "rating", row.get("rating")))]
     found = []
     for item in row.items("rated_explanations"):
         if not isinstance(item, dict):
