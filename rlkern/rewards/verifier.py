@@ -20,6 +20,7 @@ from rlkern.models.loading import pretrained, pretrained_model
 from rlkern.models.padding import pad
 from rlkern.models.text import defuse, encode_prompt
 from rlkern.options import InputError
+from rlkern.rewards.batching import map_rows
 
 Rate = Callable[[Sequence[str], Sequence[str]], Any]
 _REQUEST = (
@@ -27,7 +28,6 @@ _REQUEST = (
     "Rate how well the explanation justifies the answer, from 1 (poor) to 5 (excellent)."
 )
 _REPLY_START = "Rating: "
-_BATCH_TOKENS = 2048
 
 
 class _Model:
@@ -57,28 +57,20 @@ class _Model:
             explanation = explanation[: len(explanation) * self.limit // len(ids)]
         return ids
 
-    @torch.no_grad()
     def __call__(self, questions: Sequence[str], explanations: Sequence[str]) -> list[float]:
-        rows = list(map(self._fitted, questions, explanations))
-        order = sorted(range(len(rows)), key=lambda i: -len(rows[i]))
-        ratings: dict[int, float] = {}
-        while len(ratings) < len(rows):
-            size = max(1, _BATCH_TOKENS // len(rows[order[len(ratings)]]))
-            batch = order[len(ratings) : len(ratings) + size]
-            ratings.update(zip(batch, self.rate([rows[i] for i in batch]).tolist(), strict=True))
-        return [ratings[i] for i in range(len(rows))]
+        return map_rows(self.rate, list(map(self._fitted, questions, explanations))).tolist()
 
 
 def _expected_rating(logits: Tensor) -> Tensor:
     return (logits.float().softmax(1) * torch.arange(1, 6, device=logits.device)).sum(1).clamp(1, 5)
 
 
-class _LanguageModel(_Model):
+class LanguageModel(_Model):
     """The expected rating over the next tokens 1 to 5: one forward pass and five head rows."""
 
-    def __init__(self, name: str, device: torch.device) -> None:
+    def __init__(self, name: str, device: torch.device, request: str = _REQUEST) -> None:
         super().__init__(AutoModelForCausalLM, name, device)
-        self.head = find_head(self.model)
+        self.head, self.request = find_head(self.model), request
         rated = [encode_prompt(self.tokenizer, "?", _REPLY_START + digit) for digit in "12345"]
         self.digits = [ids[-1] for ids in rated]
         if len(set(self.digits)) < 5 or any(ids[:-1] != rated[0][:-1] for ids in rated):
@@ -86,7 +78,7 @@ class _LanguageModel(_Model):
 
     def encode(self, question: str, explanation: str) -> list[int]:
         # Tokenisers differ in whether the space belongs to the digit, so a digit is cut off.
-        request = _REQUEST.format(question=question, explanation=explanation)
+        request = self.request.format(question=question, explanation=explanation)
         return encode_prompt(self.tokenizer, request, _REPLY_START + "1")[:-1]
 
     def rate(self, rows: list[list[int]]) -> Tensor:
@@ -128,6 +120,28 @@ class _RewardModel(_Model):
         return 1 + 4 * logits[:, 0].sigmoid() if logits.shape[1] == 1 else _expected_rating(logits)
 
 
+def named_function(source: str, role: str) -> Callable[..., Any] | None:
+    """The function, if `source` has the form `package.module:function`."""
+    if not re.fullmatch(r"[\w.]+:[\w.]+", source):
+        return None
+    try:
+        return pkgutil.resolve_name(source)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise InputError(f"cannot import the {role} {source!r}: {error}") from error
+
+
+def checked_ratings(ratings: Any, count: int, role: str, low: int, high: int) -> list[float]:
+    ratings = ratings.tolist() if hasattr(ratings, "tolist") else list(ratings)
+    if len(ratings) != count:
+        raise InputError(f"the {role} gave {len(ratings)} ratings for {count} rows")
+    for rating in ratings:
+        if not (isinstance(rating, Real) and low <= float(rating) <= high):
+            raise InputError(
+                f"the {role} gave {rating!r}, which is not a rating from {low} to {high}"
+            )
+    return [float(rating) for rating in ratings]
+
+
 class Verifier:
     """`source` is a model's name or folder, a function, or `package.module:function`.
 
@@ -138,15 +152,12 @@ class Verifier:
         self._rate: Rate
         if callable(source):
             self._rate = source
-        elif re.fullmatch(r"[\w.]+:[\w.]+", source):
-            try:
-                self._rate = pkgutil.resolve_name(source)
-            except (ImportError, AttributeError, ValueError) as error:
-                raise InputError(f"cannot import the verifier {source!r}: {error}") from error
+        elif function := named_function(source, "verifier"):
+            self._rate = function
         else:
             architectures = pretrained(AutoConfig, source).architectures or []
             classifies = any(name.endswith("SequenceClassification") for name in architectures)
-            self._rate = (_RewardModel if classifies else _LanguageModel)(
+            self._rate = (_RewardModel if classifies else LanguageModel)(
                 source, torch.device(device)
             )
 
@@ -154,10 +165,4 @@ class Verifier:
         if len(questions) != len(explanations):
             raise InputError(f"{len(questions)} questions, but {len(explanations)} explanations")
         ratings = self._rate(questions, explanations) if questions else []
-        ratings = ratings.tolist() if hasattr(ratings, "tolist") else list(ratings)
-        if len(ratings) != len(questions):
-            raise InputError(f"the verifier gave {len(ratings)} ratings for {len(questions)} rows")
-        for rating in ratings:
-            if not (isinstance(rating, Real) and 1 <= float(rating) <= 5):
-                raise InputError(f"the verifier gave {rating!r}, which is not a rating from 1 to 5")
-        return [float(rating) for rating in ratings]
+        return checked_ratings(ratings, len(questions), "verifier", 1, 5)
