@@ -93,7 +93,7 @@ def math_correct(
     A gold answer is a number, LaTeX, a word, a solution with a \\boxed answer, or a GSM8K answer
     that ends in `#### n`. A check that takes more than `timeout` seconds counts as wrong.
     """
-    check_number("timeout", timeout, above=0)
+    check_number("timeout", timeout, above=0, at_most=threading.TIMEOUT_MAX)
     if isinstance(completions, str) or isinstance(answers, str):
         raise TypeError("completions and answers must be lists, not single strings")
     if len(completions) != len(answers):
@@ -106,7 +106,9 @@ def math_correct(
             raise InputError(f"answers[{i}] must be a number or text, not {answer!r}")
         if max(len(completion), len(str(answer))) > MAX_CHARACTERS:
             raise InputError(f"completions[{i}] or its answer is over {MAX_CHARACTERS} characters")
-        pairs.append((completion, str(answer)))
+        if not (gold := str(answer).rpartition("####")[2].strip()):
+            raise InputError(f"answers[{i}] has nothing after its ####")
+        pairs.append((completion, gold))
     distinct = list(dict.fromkeys(pairs))
     with ThreadPoolExecutor(_WORKERS) as threads:
         results = threads.map(lambda pair: _POOL.check(pair[0], pair[1], timeout), distinct)

@@ -10,8 +10,15 @@ import os
 import re
 import sys
 from decimal import Decimal
+from itertools import accumulate
 from typing import Any
 
+# math-verify's search takes quadratic time, and its parser is slow on brackets.
+REACH = 1000  # characters: the longest expression, and how far from a cue one is looked for
+MAX_NESTING = 16
+
+_CUES = (re.compile(r".*\\boxed", re.DOTALL), re.compile(r".*answer", re.DOTALL | re.IGNORECASE))
+_CUT_NUMBER = re.compile(r"^[-+*/^=.,()\d\s]+")
 _MARKUP = re.compile(r"\\(?:text|textbf|mathrm|mbox|boxed)\b|[{}$*]")
 _LATEX_WORDS = re.compile(r"\\(?:text|textbf|mbox|begin|end)\{[^{}]*\}|\\[a-zA-Z]+")
 _WORD = re.compile(r"[^\W\d_]{3,}(?:[ '-][^\W\d_]+)*")
@@ -25,10 +32,38 @@ def _plain(text: str) -> str:
     return " ".join(_MARKUP.sub("", text).split()).rstrip(".").strip().casefold()
 
 
+def _excerpt(text: str) -> str:
+    """The parts of `text` that can hold its answer: by its last box, last "answer" and end."""
+    cues = [found.end() for cue in _CUES if (found := cue.match(text))]
+    spans: list[list[int]] = []
+    for cue in sorted([*cues, len(text)]):
+        if spans and cue - REACH <= spans[-1][1]:
+            spans[-1][1] = cue + REACH
+        else:
+            spans.append([max(0, cue - REACH), cue + REACH])
+    parts = []
+    for start, end in spans:
+        part = text[start:end]
+        # A cut number would read as another number.
+        part = _CUT_NUMBER.sub("", part) if start else part
+        parts.append(_CUT_NUMBER.sub("", part[::-1])[::-1] if end < len(text) else part)
+    return "\n\n".join(parts)
+
+
+def _nesting(text: str) -> int:
+    changes = (1 if bracket in "([{" else -1 for bracket in re.findall(r"[][(){}]", text))
+    return max(accumulate(changes, lambda depth, change: max(0, depth + change), initial=0))
+
+
 def _expressions(text: str, *, bare: bool) -> list[Any]:
     from math_verify import parse
 
-    if bare and "\\boxed" not in text:
+    bare = bare and "\\boxed" not in text
+    if bare and len(text) > REACH:
+        return []
+    if _nesting(text := _excerpt(text)) > MAX_NESTING:
+        return []
+    if bare:
         text = text.rstrip(".").strip("$")
         text = f"{Decimal(text):f}" if _SCIENTIFIC.fullmatch(text) else text
         text = re.sub(r"\^(-?\d+)", r"^{\1}", text)
@@ -53,7 +88,6 @@ def _same_size(gold: Any, given: Any) -> bool:
 def judge(completion: str, answer: str) -> bool:
     from math_verify import verify
 
-    answer = answer.rpartition("####")[2].strip()
     text = _BOLD.sub(r"\1", completion).strip()
     boxed = "\\boxed" in text
     if not text or (not boxed and _HEDGE.search(text)):
