@@ -10,12 +10,11 @@ from rlkern.cli.arguments import Parser, choose
 from rlkern.cli.config_file import read_config
 from rlkern.options import InputError
 from rlkern.recipes import RECIPES
+from rlkern.train.folder import read_record
 
 
 def _saved_settings(name: str, config: Any, folder: str) -> dict[str, Any] | None:
-    from rlkern.train.folder import read_record
-
-    if (record := read_record(Path(folder))) is None:
+    if (record := read_record(folder)) is None:
         return None
     if record["recipe"] != name:
         raise InputError(f"{folder} holds a run of {record['recipe']}, not of {name}")

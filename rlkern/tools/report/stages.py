@@ -1,0 +1,72 @@
+"""Chooses the charts of each training stage, apart, since their losses differ in kind."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from rlkern.tools.report.charts import Chart, chart
+from rlkern.tools.report.runs import RunFolder, Series
+
+_RIGHT, _WRONG = "completions/mean_length_correct", "completions/mean_length_wrong"
+_LENGTHS = "Length: right (solid), wrong (dashed)"
+_TITLES = {
+    "reward": "Reward",
+    "accuracy": "Accuracy",
+    "exact_match": "Exact match",
+    _RIGHT: _LENGTHS,
+    _WRONG: _LENGTHS,
+    "completions/mean_length": "Length in tokens",
+    "entropy": "Entropy",
+    "kl": "KL to the reference",
+    "loss": "Loss",
+    "grad_norm": "Gradient norm",
+}
+
+Logs = Mapping[int, Mapping[str, Series]]  # by the run's index, then by name
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    charts: list[Chart]
+    other_charts: list[Chart]
+    phases: list[str]
+    seconds: dict[int, list[float]]  # by the run's index: each phase's mean over the steps
+
+
+def _charts(logs: Logs, names: Sequence[str]) -> list[Chart]:
+    curves: dict[str, list[tuple[int, bool, Series]]] = {}
+    for name in names:
+        for run, log in logs.items():
+            if name in log:
+                title = _TITLES.get(name, name)
+                curves.setdefault(title, []).append((run, name == _WRONG, log[name]))
+    return [chart(title, own) for title, own in curves.items()]
+
+
+def _seconds(log: Mapping[str, Series], phases: Sequence[str]) -> list[float]:
+    """A phase that a step does not log took no time in it. The last item is the step's rest."""
+    steps = max(len(series.steps) for series in log.values())
+    names = [*phases, "time/other", "step_time"]
+    *means, other, whole = (sum(log[name].values) / steps if name in log else 0.0 for name in names)
+    return [*means, max(other, whole - sum(means))]
+
+
+def _stage(name: str, logs: Logs) -> Stage:
+    names = list(dict.fromkeys(name for log in logs.values() for name in log))
+    main = [*_TITLES, *(name for name in names if name.startswith("rewards/"))]
+    phases = [name for name in names if name.startswith("time/") and name != "time/other"]
+    seconds = {run: _seconds(log, phases) for run, log in logs.items() if log}
+    return Stage(
+        name,
+        _charts(logs, main),
+        _charts(logs, [name for name in names if name not in main]),
+        [*(phase.removeprefix("time/") for phase in phases), "other" if phases else "step"],
+        {run: own for run, own in seconds.items() if sum(own) > 0},
+    )
+
+
+def stages(runs: Sequence[RunFolder]) -> list[Stage]:
+    return [
+        _stage(name, {i: run.metrics[name] for i, run in enumerate(runs) if name in run.metrics})
+        for name in dict.fromkeys(name for run in runs for name in run.metrics)
+    ]
