@@ -89,8 +89,9 @@ def _samples(rows: Iterable[Record]) -> list[Record]:
         stage = str(row.get("stage"))
         if seen[stage] % strides[stage] == 0:
             kept[stage].append(row)
-        if len(kept[stage]) > 16 * SAMPLES:
-            kept[stage], strides[stage] = kept[stage][::2], 2 * strides[stage]
+        if len(kept[stage]) > 32 * SAMPLES:
+            # By threes: a step logs an even number of rows, and twos would keep only its first.
+            kept[stage], strides[stage] = kept[stage][::3], 3 * strides[stage]
         seen[stage] += 1
         last[stage] = row
     chosen = []
