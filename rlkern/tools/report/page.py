@@ -38,7 +38,7 @@ def _scores(sample: Record) -> Record:
     return {
         name: value
         for name, value in values.items()
-        if name == "answer" or (is_number(value) and name != "step")
+        if (name == "answer" and value) or (is_number(value) and name != "step")
     }
 
 
