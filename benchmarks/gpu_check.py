@@ -56,7 +56,7 @@ def run(command: Sequence[str], seconds: float, **variables: str) -> dict[str, A
         lines = log.read().splitlines()
     rows = [json.loads(line) for line in lines if line.startswith('{"') and line.endswith("}")]
     output = [line for line in lines if not line.startswith('{"')][
-        -5 if status == "passed" else -80 :
+        -5 if status == "passed" else -250 :
     ]
     return {
         "status": status,
@@ -72,6 +72,7 @@ def test_commands() -> dict[str, list[str]]:
         path.stem: [*PYTEST, str(path)] for path in sorted(ROOT.glob("tests/kernels/test_*.py"))
     }
     commands["gpu"] = [*PYTEST, "tests/test_gpu.py"]
+    commands["trainer"] = [*PYTEST, "tests/test_gpu_trainer.py"]
     small = [*PYTEST, "tests/test_gpu.py", "-k", "small_case"]
     commands["memcheck"] = [*SANITIZER, "--tool=memcheck", *small]
     commands["racecheck"] = [
@@ -87,8 +88,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output", type=Path, default=Path("gpu-check.json"))
     parser.add_argument("--commit", help="for a copy of the tree without its git history")
+    parser.add_argument("--seconds", type=int, default=TOTAL_SECONDS, help="the deadline")
+    parts_named = ["build", "tests", *BENCHMARKS]
+    parser.add_argument("--parts", nargs="+", choices=parts_named, default=parts_named)
     parser.add_argument("--rows", help=argparse.SUPPRESS)
-    args, end = parser.parse_args(), time.monotonic() + TOTAL_SECONDS
+    args = parser.parse_args()
+    end = time.monotonic() + args.seconds
     import torch
 
     if not torch.cuda.is_available():
@@ -109,27 +114,29 @@ def main() -> None:
         args.output.write_text(json.dumps(report, indent=1) + "\n")
         print(f"{name}: {result['status']} in {result['seconds']} s", *result["output"], sep="\n  ")
 
-    record(
-        "build",
-        run([sys.executable, "setup.py", "build_ext", "--inplace", "-j2"], 80, RLKERN_CUDA="1"),
-    )
-    commands = test_commands()
+    if "build" in args.parts:
+        build = [sys.executable, "setup.py", "build_ext", "--inplace", "-j2"]
+        record("build", run(build, 80, RLKERN_CUDA="1"))
+    commands = test_commands() if "tests" in args.parts else {}
 
     def test(name: str) -> dict[str, Any]:
         # The sanitizer sees a stray access only if each tensor is an allocation of its own.
         caching = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"} if name == "memcheck" else {}
         return run(commands[name], 170, OMP_NUM_THREADS="1", **caching)
 
-    with ThreadPoolExecutor(len(commands)) as threads:
+    with ThreadPoolExecutor(len(commands) or 1) as threads:
         for name, result in zip(commands, threads.map(test, commands), strict=True):
             record(name, result)
     failed = any(part["status"] != "passed" for part in parts.values())
     for name, (rows, seconds) in BENCHMARKS.items():
+        if name not in args.parts:
+            continue
         command = [sys.executable, "-m", "benchmarks.gpu_check", "--rows", rows]
         record(name, run(command, min(seconds, end - time.monotonic())))
         failed |= parts[name]["status"] == "failed"
-    print("For rlkern/kernels/routes.json, if the tests passed:")
-    print(json.dumps({report["device"]: parts["routes"]["rows"]}, indent=1))
+    if "routes" in parts:
+        print("For rlkern/kernels/routes.json, if the tests passed:")
+        print(json.dumps({report["device"]: parts["routes"]["rows"]}))
     sys.exit(int(failed))
 
 

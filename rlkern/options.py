@@ -1,7 +1,9 @@
 """Scalar options and their checks. Each error names the option."""
 
 import math
-from collections.abc import Collection
+import pkgutil
+import sys
+from collections.abc import Callable, Collection
 from dataclasses import field
 from numbers import Integral, Real
 from typing import Any
@@ -11,9 +13,16 @@ class InputError(ValueError):
     """A mistake in what the user gave. The command line prints it without a traceback."""
 
 
-def option(default: Any, text: str) -> Any:
-    """A dataclass field that is also a command-line option, with `text` as its help."""
-    return field(default=default, metadata={"help": text})
+class RunError(RuntimeError):
+    """A failure that stops a run cleanly, such as an outage. `--resume` continues after it."""
+
+
+def option(default: Any, text: str, *, free: bool = False) -> Any:
+    """A dataclass field that is also a command-line option, with `text` as its help.
+
+    A `free` one does not change what is learnt, so a resumed run may change it.
+    """
+    return field(default=default, metadata={"help": text, "free": free})
 
 
 def check_number(
@@ -43,6 +52,19 @@ def check_count(name: str, value: int, *, at_least: int = 1) -> None:
 def check_choice(name: str, value: str, choices: Collection[str]) -> None:
     if value not in choices:
         raise InputError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
+
+
+def imported(name: str, path: str) -> Callable[..., Any]:
+    """The function that `package.module:function` names. The working folder is searched last."""
+    if "" not in sys.path:
+        sys.path.append("")
+    try:
+        function = pkgutil.resolve_name(path)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise InputError(f"cannot import the {name} {path!r}: {error}") from error
+    if not callable(function):
+        raise InputError(f"the {name} must be given as module:function, not {path!r}")
+    return function
 
 
 def refuse_unused(name: str, given: bool, loss_type: str) -> None:

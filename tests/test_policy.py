@@ -1,68 +1,221 @@
-"""Finding a model's head, sampling from it and scoring what it wrote."""
+"""Packed and plain forward passes, replicas, and sampling, against each row run alone."""
+
+from random import Random
 
 import pytest
 import torch
+import transformers
+from hypothesis import given
+from hypothesis import strategies as st
 
 import rlkern
 from rlkern.models.policy import Policy
+from rlkern.models.prefixes import Prefixes
 from rlkern.models.text import encode_prompt
-from rlkern.rollout import Sampling, sample
-from rlkern.rollout.sampler import draw
+from rlkern.models.tuning import Tuning
+from rlkern.rollout.draw import draw
+from rlkern.rollout.rollouts import Rollouts
+from rlkern.rollout.sampler import Engine, Sampling
+from rlkern.rollout.trajectory import Trajectory
+from rlkern.train.batches import Unit, micro_batches
 from tests import tiny
 
+INF = float("inf")
+# Each architecture's changes, and the longest sequence that it can pack.
 ARCHITECTURES = {
-    "llama": {},
-    "gpt2": {},  # its positions are absolute, so it shows a mistake in left padding
-    "gemma2": {"final_logit_softcapping": 0.5, "sliding_window": 3},
-    "granite": {"logits_scaling": 4.0},
-    "cohere": {"logit_scale": 0.3},
-    "phi": {},
-    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "llama": ({"num_key_value_heads": 1}, INF),
+    "gpt2": ({}, INF),  # its positions are absolute, so it shows a mistake in them
+    "qwen3": ({}, INF),
+    "qwen3_moe": ({"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}, INF),
+    "mistral": ({"sliding_window": 7}, 7),
+    "gemma2": ({"final_logit_softcapping": 0.5, "sliding_window": 3}, 0),
+    "granite": ({"logits_scaling": 4.0, "attention_multiplier": 0.7}, INF),
+    "cohere": ({"logit_scale": 0.3}, INF),
+    "phi": ({}, INF),
+    "bloom": ({}, 0),
+    "lfm2": ({"layer_types": ["conv", "full_attention"]}, 0),
 }
-PROMPTS = [(3, 4, 5, 6, 7), (8, 9), (3, 4, 5, 6, 7), (10,)]
-COMPLETIONS = [(5, 6, 2), (4, 4, 8, 9, 3), (2,), (7, 2)]
+PROMPTS = [(3, 4, 5, 6, 7), (8, 9), (3, 4, 5, 6, 7), (10,), (3, 4, 9), (8, 9), (3, 4, 5, 6, 7)]
+COMPLETIONS = [(5, 6, 2), (4, 4, 8, 9, 3, 5, 5, 6, 7), (2,), (7, 2), (5, 6), (4, 4, 7), (5, 6, 2)]
+
+
+def trajectories(count=None):
+    rows = zip(PROMPTS[:count], COMPLETIONS, strict=False)
+    return [Trajectory(prompt).wrote(own, "", "eos") for prompt, own in rows]
+
+
+def logprobs(network, rows):
+    hidden, weight, targets, mask = network.head_input(rows)
+    return rlkern.linear_logprobs(
+        hidden, weight, targets, mask=mask, **network.head.options
+    ).logprobs[mask]
+
+
+def alone(model, rows):
+    found = []
+    for row in rows:
+        ids = torch.tensor([row.prompt + row.completion], device=model.device)
+        logits = model(ids, use_cache=False).logits[0, len(row.prompt) - 1 : -1]
+        found.append(logits.log_softmax(1)[range(len(logits)), row.completion][list(row.actions)])
+    return torch.cat(found)
+
+
+def with_gradients(values, model):
+    return [values, *torch.autograd.grad(values.sum(), list(model.parameters()))]
+
+
+def sample(policy, prompts, tokens, settings=Sampling(), batch_size=64, **options):  # noqa: B008
+    engine = Engine(policy)
+    with engine.loaded():
+        rollouts = Rollouts(policy, engine, settings, batch_size)
+        return rollouts.sample(prompts, range(len(prompts)), tokens, **options)
 
 
 @pytest.mark.parametrize("kind", ARCHITECTURES)
-def test_logprobs_and_gradients_match_each_row_run_alone(kind):
-    policy = tiny.policy(kind, **ARCHITECTURES[kind])
-    hidden, weight, targets, mask = policy.head_input(PROMPTS, COMPLETIONS)
-    ours = rlkern.linear_logprobs(
-        hidden, weight, targets, mask=mask, **policy.head.options
-    ).logprobs[mask]
-    alone = []
-    for prompt, completion in zip(PROMPTS, COMPLETIONS, strict=True):
-        logits = policy.model(torch.tensor([prompt + completion]), use_cache=False).logits[
-            0, len(prompt) - 1 : -1
-        ]
-        alone.append(logits.log_softmax(1)[range(len(completion)), completion])
-    parameters = list(policy.model.parameters())
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_logprobs_and_gradients_match_each_row_run_alone(kind, checkpointing):
+    changes, limit = ARCHITECTURES[kind]
+    model = tiny.model(kind, **changes)
+    policy = Policy(
+        tiny.model(kind, **changes),
+        tiny.tokenizer(),
+        None,
+        Tuning(gradient_checkpointing=checkpointing),
+    )
+    assert policy.packs_to == limit
+    for rows in (trajectories(), trajectories()[2:]):  # over Mistral's window, and within it
+        ours, theirs = logprobs(policy, rows), alone(model, rows)
+        torch.testing.assert_close(
+            with_gradients(ours, policy.model), with_gradients(theirs, model), rtol=1e-4, atol=1e-4
+        )
+
+
+def tokens_run(module):
+    """A list that gets the number of tokens of each call."""
+    counts = []
+    module.get_input_embeddings().register_forward_hook(
+        lambda _, ids, out: counts.append(ids[0].numel())
+    )
+    return counts
+
+
+def test_a_shared_prefix_runs_once_with_no_padding():
+    policy, rows = tiny.policy(), trajectories()
+    counts = tokens_run(policy.model)
+    policy.head_input(rows)
+    inputs = [(row.prompt + row.completion)[:-1] for row in rows]
+    assert counts == [len({own[:n] for own in inputs for n in range(1, len(own) + 1)})]
+
+
+SEQUENCES = st.lists(
+    st.lists(st.integers(0, 2), min_size=1, max_size=6).map(tuple), min_size=1, max_size=12
+)
+
+
+@given(SEQUENCES)
+def test_tokens_share_a_number_exactly_when_they_share_a_prefix(sequences):
+    prefixes = Prefixes()
+    paths = [prefixes.add(own) for own in sequences]
+    pairs = {
+        (own[: i + 1], n)
+        for own, path in zip(sequences, paths, strict=True)
+        for i, n in enumerate(path)
+    }
+    assert len({prefix for prefix, _ in pairs}) == len(pairs) == prefixes.count
+    assert {n for _, n in pairs} == set(range(prefixes.count))
+
+
+@given(SEQUENCES, st.integers(1, 20), st.sampled_from([0, 3, INF]))
+def test_micro_batches_keep_to_the_budget(sequences, budget, packs_to):
+    units = [
+        Unit((Trajectory(own).wrote((1,), "", "eos"),), 1, i) for i, own in enumerate(sequences)
+    ]
+    parts = list(micro_batches(units, budget, packs_to))
+    assert sorted(unit.data for part in parts for unit in part) == list(range(len(units)))
+    for part in parts:
+        own = [sequences[unit.data] for unit in part]
+        width, distinct = max(map(len, own)), {s[: n + 1] for s in own for n in range(len(s))}
+        assert (
+            len(part) == 1 or (len(distinct) if width <= packs_to else width * len(own)) <= budget
+        )
+
+
+@pytest.mark.parametrize("kind", ARCHITECTURES)
+def test_sampling_over_turns_matches_each_row_run_alone(kind):
+    changes = ARCHITECTURES[kind][0] | {"tie_word_embeddings": False}
+    policy, model = tiny.policy(kind, **changes), tiny.model(kind, **changes)
+    policy.eos_ids = [2, 5, 9]
+
+    def respond(turn, going):
+        return {i: "sun " * (1 + i % 2) for i in going if turn < i % 3}
+
+    found = sample(policy, PROMPTS, 2, batch_size=4, respond=respond)
+    assert [len(own.turns) for own in found] == [1 + i % 3 for i in range(len(PROMPTS))]
+    recorded = torch.tensor([value for own in found for value in own.logprobs])
+    torch.testing.assert_close(recorded, alone(model, found), rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(recorded, logprobs(policy, found), rtol=1e-4, atol=1e-4)
+    for own in sample(policy, PROMPTS, 8, Sampling(0)):
+        logits = model(torch.tensor([own.prompt + own.completion]), use_cache=False).logits[0]
+        assert tuple(logits[len(own.prompt) - 1 : -1].argmax(1).tolist()) == own.completion
+
+
+def test_a_group_has_one_prefill_and_a_later_turn_keeps_its_cache():
+    policy = tiny.policy()
+    policy.eos_ids, engine = [], Engine(policy)
+    counts = tokens_run(engine.replica.model)
+    with engine.loaded():
+        Rollouts(policy, engine, Sampling(), 64).sample(
+            [(3, 4, 5, 6, 7)] * 3,
+            range(3),
+            2,
+            respond=lambda turn, going: {} if turn else {0: "sun rain a"},
+        )
+    assert counts == [4, 3, 3, 3, 1, 1]
+    assert not any(p.numel() for p in engine.replica.model.parameters())
+
+
+def test_a_row_does_not_depend_on_its_batch():
+    together, apart = (
+        sample(tiny.policy(), PROMPTS, 9, Sampling(1.3, 0.8), size) for size in (64, 1)
+    )
+    assert [own.completion for own in together] == [own.completion for own in apart]
+    assert together[0].completion != together[2].completion
+
+
+def test_a_trajectory_ends_with_the_positions():
+    policy = tiny.policy("gpt2", max_position_embeddings=12)
+    policy.eos_ids = []
+    (own,) = sample(policy, [(3, 4)], 4, respond=lambda turn, going: {0: "sun rain"})
+    assert (len(own.prompt + own.completion), own.finished) == (12, False)
+
+
+def test_lora_shares_the_base_with_its_reference_and_saves_merged(tmp_path):
+    from peft import PeftModel
+
+    policy, rows = Policy(tiny.model(), tiny.tokenizer(), None, Tuning(lora_rank=2)), trajectories()
+    reference = policy.frozen()
+    for parameter in policy.trainable().values():
+        parameter.data.normal_(0, 0.3)
+    assert all("lora_" in name for name in policy.trainable())
+    pairs = zip(policy.model.parameters(), reference.model.parameters(), strict=True)
+    assert all((a.data_ptr() == b.data_ptr()) != a.requires_grad for a, b in pairs)
+    torch.testing.assert_close(logprobs(reference, rows), alone(tiny.model(), rows))
+    expected = logprobs(policy, rows)
+    policy.save(policy.host_weights(True), tmp_path)
+    merged = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    for own in (
+        alone(merged, rows),
+        alone(PeftModel.from_pretrained(tiny.model(), tmp_path / "adapter"), rows),
+        logprobs(policy, rows),
+    ):
+        torch.testing.assert_close(own, expected, rtol=1e-4, atol=1e-4)
+    found = sample(policy, PROMPTS, 4)
     torch.testing.assert_close(
-        *(
-            [values, *torch.autograd.grad(values.sum(), parameters)]
-            for values in (ours, torch.cat(alone))
-        ),
+        torch.tensor([v for own in found for v in own.logprobs]),
+        alone(merged, found),
         rtol=1e-4,
         atol=1e-4,
     )
-    assert policy.shares_prompts == (kind != "lfm2")
-
-
-@pytest.mark.parametrize("kind", ARCHITECTURES)
-def test_greedy_sampling_matches_each_row_run_alone(kind):
-    policy = tiny.policy(kind, **ARCHITECTURES[kind], tie_word_embeddings=False)
-    policy.eos_ids = [2, 5, 9]
-    for prompt, own in zip(
-        PROMPTS, sample(policy, PROMPTS, Sampling(8, 0, batch_size=3)), strict=True
-    ):
-        ids = list(prompt)
-        while len(ids) < len(prompt) + 8 and (
-            len(ids) == len(prompt) or ids[-1] not in policy.eos_ids
-        ):
-            ids.append(
-                policy.model(torch.tensor([ids]), use_cache=False).logits[0, -1].argmax().item()
-            )
-        assert own.prompt + own.completion == tuple(ids)
 
 
 def test_a_head_that_does_more_is_refused():
@@ -76,41 +229,50 @@ def test_a_head_that_does_more_is_refused():
 
 def scripted(monkeypatch, *steps):
     tokens = iter(steps)
-    monkeypatch.setattr("rlkern.rollout.sampler.draw", lambda *args: torch.tensor(next(tokens)))
+    monkeypatch.setattr(
+        "rlkern.rollout.sampler.draw", lambda *args: (next(tokens), [0.0] * len(args[-1]))
+    )
 
 
 def test_the_end_token_is_scored_though_it_is_also_the_pad(monkeypatch):
     policy = tiny.policy()
     scripted(monkeypatch, [5, 5], [6, 6], [2, 7], [7])
-    ended, cut = sample(policy, [(3,), (3,)], Sampling(4))
+    ended, cut = sample(policy, [(3,), (3,)], 4)
     assert (ended.completion, ended.finished, cut.finished) == ((5, 6, 2), True, False)
-    mask = policy.head_input([(3,), (3,)], [ended.completion, cut.completion]).mask
-    assert mask.int().tolist() == [[1, 1, 1, 0], [1, 1, 1, 1]]
+    assert policy.head_input([ended, cut]).mask.int().tolist() == [[1, 1, 1, 0], [1, 1, 1, 1]]
 
 
 def test_any_end_token_finishes_even_at_the_budget(monkeypatch):
     policy = tiny.policy(eos_token_id=[14, 15])
     scripted(monkeypatch, [15, 14, 2, 5], [15])
-    assert [t.finished for t in sample(policy, [(3,)] * 4, Sampling(2))] == [True] * 4
+    assert [t.finished for t in sample(policy, [(3,)] * 4, 2)] == [True] * 4
+
+
+def test_a_stop_text_may_span_tokens(monkeypatch):
+    scripted(monkeypatch, [14, 15], [15, 14], [15])
+    found = sample(tiny.policy(), [(3,)] * 2, 9, stop=("sun rain",))
+    assert [(own.text, own.stop) for own in found] == [
+        ("sun rain", "text"),
+        ("rain sun rain", "text"),
+    ]
 
 
 def test_sampled_tokens_are_trained_as_sampled(monkeypatch):
     policy = tiny.policy()
     monkeypatch.setattr(policy.tokenizer, "decode", lambda *args, **options: "ab")
     scripted(monkeypatch, [8], [9])
-    (own,) = sample(policy, [(3,)], Sampling(2))
+    (own,) = sample(policy, [(3,)], 2)
     assert policy.tokenizer(own.text)["input_ids"] == [10]
-    assert policy.head_input([own.prompt], [own.completion]).targets.tolist() == [[8, 9]]
+    assert policy.head_input([own]).targets.tolist() == [[8, 9]]
 
 
 def test_the_generation_config_does_not_leak_in():
     model = tiny.model()
     model.generation_config.update(do_sample=True, temperature=0.01, top_k=2)
-    own = sample(Policy(model, tiny.tokenizer()), [(3, 4)] * 4000, Sampling(1, batch_size=4000))
+    own = sample(Policy(model, tiny.tokenizer()), [(3, 4)] * 4000, 1, batch_size=4000)
     shares = torch.tensor([t.completion[0] for t in own]).bincount(minlength=16) / 4000
-    torch.testing.assert_close(
-        shares, model(torch.tensor([[3, 4]])).logits[0, -1].softmax(0), rtol=0, atol=0.025
-    )
+    expected = tiny.model()(torch.tensor([[3, 4]])).logits[0, -1].softmax(0)
+    torch.testing.assert_close(shares, expected, rtol=0, atol=0.025)
 
 
 @pytest.mark.parametrize(
@@ -118,10 +280,15 @@ def test_the_generation_config_does_not_leak_in():
     [(1, [0.15, 0.5, 0, 0.05, 0.3]), (0.7, [0, 0.625, 0, 0, 0.375]), (1e-9, [0, 1, 0, 0, 0])],
 )
 def test_temperature_and_nucleus(top_p, expected):
-    logits = 2 * torch.tensor([0.15, 0.5, 0, 0.05, 0.3]).log().expand(20000, 5)
-    shares = draw(logits, Sampling(1, 2.0, top_p), None).bincount(minlength=5) / 20000
+    probs, places = torch.zeros(300), [0, 127, 128, 200, 299]  # in three blocks
+    probs[places] = torch.tensor([0.15, 0.5, 0, 0.05, 0.3])
+    tokens, found = draw(
+        2 * probs.log().expand(20000, -1), 2.0, top_p, [Random(i) for i in range(20000)]
+    )
+    shares = torch.tensor(tokens).bincount(minlength=300)[places] / 20000
     assert shares.tolist() == pytest.approx(expected, abs=0.015)
     assert (shares == 0).tolist() == [share == 0 for share in expected]
+    torch.testing.assert_close(torch.tensor(found), probs[tokens].log())
 
 
 def test_text_cannot_end_its_own_turn():

@@ -1,8 +1,12 @@
 // rlkern._cpu: picks the instruction set at run time.
 #include <sys/mman.h>
 
+#if defined(__GLIBC__)
+#include <malloc.h>
+#endif
+
 #include "../bind.h"
-#include "rows.h"
+#include "kernels.h"
 
 namespace {
 
@@ -17,13 +21,14 @@ int widest_lanes() {
 #endif
 }
 
-void run(const rlkern::Job& job, int threads, int lanes) {
+template <class Job>
+void run(const Job& job, int threads, int lanes) {
   if (lanes > widest_lanes()) throw pybind11::value_error("this CPU has no such vector width");
 #if defined(__x86_64__)
-  if (lanes == 16) return rlkern::run_rows<16>(job, threads);
-  if (lanes == 8) return rlkern::run_rows<8>(job, threads);
+  if (lanes == 16) return rlkern::run<16>(job, threads);
+  if (lanes == 8) return rlkern::run<8>(job, threads);
 #endif
-  rlkern::run_rows<4>(job, threads);
+  rlkern::run<4>(job, threads);
 }
 
 // Asks for 2 MiB pages inside a fresh buffer, which makes first touching it several times cheaper.
@@ -35,11 +40,43 @@ void prefer_huge_pages([[maybe_unused]] uintptr_t address, [[maybe_unused]] size
 #endif
 }
 
+// Stops malloc from returning memory to the system, so that each step does not fault it in again.
+void keep_freed_memory() {
+#if defined(__GLIBC__)
+  mallopt(M_MMAP_THRESHOLD, 1 << 25);
+  mallopt(M_TRIM_THRESHOLD, -1);
+#endif
+}
+
+template <class T>
+T* at(uintptr_t address) {
+  return reinterpret_cast<T*>(address);
+}
+
+void product(uintptr_t x, uintptr_t weight, uintptr_t out, int64_t rows, int64_t inputs,
+             int64_t outputs, int threads, int lanes) {
+  run(rlkern::Product{at<float>(x), at<float>(weight), at<float>(out), rows, inputs, outputs},
+      threads, lanes);
+}
+
+void paged(uintptr_t q, uintptr_t keys, uintptr_t values, uintptr_t table, uintptr_t lines,
+           uintptr_t positions, uintptr_t out, int64_t rows, int64_t heads, int64_t key_heads,
+           int64_t depth, int64_t width, float scale, int threads, int lanes) {
+  run(rlkern::Paged{at<float>(q), at<float>(keys), at<float>(values), at<int32_t>(table),
+                    at<int64_t>(lines), at<int64_t>(positions), at<float>(out), rows, heads,
+                    key_heads, depth, width, scale},
+      threads, lanes);
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_cpu, module) {
   rlkern::bind_job(module);
   module.attr("lanes") = widest_lanes();
   module.def("prefer_huge_pages", &prefer_huge_pages);
-  module.def("run", &run, pybind11::call_guard<pybind11::gil_scoped_release>());
+  module.def("keep_freed_memory", &keep_freed_memory);
+  using Unlocked = pybind11::call_guard<pybind11::gil_scoped_release>;
+  module.def("run", &run<rlkern::Job>, Unlocked());
+  module.def("product", &product, Unlocked());
+  module.def("paged", &paged, Unlocked());
 }

@@ -5,14 +5,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from types import ModuleType
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
-from rlkern.kernels import encoder, gathered, reference, routes
+from rlkern.kernels import decoding, encoder, gathered, reference, routes
 from rlkern.kernels.interface import RowKernels, Tile
-from rlkern.kernels.native import NativeKernels
+from rlkern.kernels.native import CpuDecoding, NativeKernels
 from rlkern.objectives import advantages as groups
 from rlkern.objectives import policy, preference
 from rlkern.options import InputError, check_choice
@@ -31,6 +31,7 @@ class Backend:
     product: Callable[..., Tensor] | None = None  # a product with `rows.score` as its epilogue
     gathered: ModuleType = gathered
     encoder: ModuleType = encoder
+    decoding: Any = decoding
     token_terms: Callable[..., policy.TokenTerms] = policy.token_terms
     pair_terms: Callable[..., preference.PairTerms] = preference.pair_terms
     advantages: Callable[..., Tensor] = groups.advantages
@@ -44,7 +45,9 @@ _TORCH = Backend("torch", reference)
 def _load(name: str, tile: Tile = routes.DEFAULT_TILE) -> Backend | str:
     """The back end, or why it does not load."""
     try:
-        if name in ("cpu", "cuda"):
+        if name == "cpu":
+            return Backend(name, NativeKernels(name), decoding=CpuDecoding())
+        if name == "cuda":
             return Backend(name, NativeKernels(name))
         from rlkern.kernels import triton
     except ImportError as error:
@@ -57,6 +60,7 @@ def _load(name: str, tile: Tile = routes.DEFAULT_TILE) -> Backend | str:
         partial(triton.product.score, tile=tile) if name == "triton-product" else None,
         triton.gathered,
         triton.encoder,
+        triton.decoding,
         triton.policy.token_terms,
         triton.preference.pair_terms,
         triton.groups.advantages,

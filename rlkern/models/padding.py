@@ -1,17 +1,26 @@
-"""Rows of token ids as a padded batch."""
+"""Rows of token ids, or of a number for each token, as a padded batch."""
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 
 def pad(
-    rows: Sequence[Sequence[int]], device: torch.device, *, left: bool = False, value: int = 0
+    rows: Sequence[Sequence[float]],
+    device: torch.device,
+    *,
+    left: bool = False,
+    value: int = 0,
+    dtype: type = np.int64,
 ) -> tuple[Tensor, Tensor]:
-    """Ids and their mask. The mask comes from lengths, so a pad id may also be a real token."""
-    width = max(map(len, rows))
-    padded = [([value] * (width - len(row)), row) for row in rows]
-    ids = [[*filler, *row] if left else [*row, *filler] for filler, row in padded]
-    mask = torch.arange(width) < torch.tensor([len(row) for row in rows])[:, None]
-    return torch.tensor(ids, device=device), (mask.flip(1) if left else mask).to(device)
+    """Values and their mask. The mask comes from lengths, so a pad id may also be a real token."""
+    lengths = np.array([len(row) for row in rows])
+    mask = np.arange(lengths.max()) < lengths[:, None]
+    mask = mask[:, ::-1].copy() if left else mask
+    values: np.ndarray = np.full(mask.shape, value, dtype)
+    values[mask] = np.concatenate([np.array(row, dtype) for row in rows])
+    return torch.from_numpy(values).to(device, non_blocking=True), torch.from_numpy(mask).to(
+        device, non_blocking=True
+    )

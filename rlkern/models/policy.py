@@ -1,92 +1,99 @@
-"""A causal LM as a policy: prompts and completions in, hidden states out."""
+"""The model that is trained, its tokeniser, and frozen replicas of it."""
 
-import inspect
-from collections.abc import Sequence
+import copy
+import hashlib
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
+from rlkern.models import tuning as tune
 from rlkern.models.head import find_head, unsupported
 from rlkern.models.loading import pretrained, pretrained_model
-from rlkern.models.padding import pad
+from rlkern.models.network import Network
+from rlkern.models.probing import packing_limit
+from rlkern.models.text import encode_after_reply
+from rlkern.models.tuning import Tuning
+from rlkern.ops.checks import is_sharded
 
-Tokens = tuple[int, ...]
-
-
-class Context:
-    """Rows that are part-way through the model, with their cache."""
-
-    def __init__(self, body: Any, prompts: Sequence[Tokens], device: torch.device) -> None:
-        """Each distinct prompt goes through the model once."""
-        distinct = {prompt: row for row, prompt in enumerate(dict.fromkeys(prompts))}
-        ids, mask = pad(list(distinct), device, left=True)
-        self.body, self.cache, self.mask = body, None, mask[:, :0]
-        # transformers renamed this argument within the versions that rlkern supports.
-        renamed = "cache" in inspect.signature(body.forward).parameters
-        self.cache_name = "cache" if renamed else "past_key_values"
-        hidden = self.extend(ids, mask)
-        rows = torch.tensor([distinct[prompt] for prompt in prompts], device=device)
-        self.last_hidden = hidden[:, -1].index_select(0, rows)
-        if len(distinct) < len(prompts):
-            self.select(rows)
-
-    def extend(self, ids: Tensor, mask: Tensor) -> Tensor:
-        self.mask = torch.cat([self.mask, mask], 1)
-        # Positions count real tokens, or left padding would move them.
-        positions = (self.mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
-        out = self.body(
-            input_ids=ids,
-            attention_mask=self.mask.long(),
-            position_ids=positions,
-            use_cache=True,
-            **{self.cache_name: self.cache},
-        )
-        self.cache = getattr(out, self.cache_name)
-        return out.last_hidden_state
-
-    def select(self, rows: Tensor) -> None:
-        assert self.cache is not None
-        self.cache.reorder_cache(rows)
-        self.mask = self.mask[rows]
+_FULL = Tuning()
 
 
-class HeadInput(NamedTuple):
-    """The first four arguments of rlkern's losses."""
-
-    hidden: Tensor
-    weight: Tensor
-    targets: Tensor
-    mask: Tensor
+def compute_dtype(device: torch.device) -> torch.dtype:
+    bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(False)
+    return torch.bfloat16 if bf16 else torch.float32
 
 
-class Policy:
-    def __init__(self, model: Any, tokenizer: Any) -> None:
+def whole(tensor: Tensor) -> Tensor:
+    """A weight or its optimiser state. If it is sharded, every process must ask for it."""
+    return tensor.detach().full_tensor() if is_sharded(tensor) else tensor.detach()  # type: ignore[attr-defined]
+
+
+def _hollow(module: nn.Module) -> Any:
+    """A copy with no weights."""
+    empty = {id(p): nn.Parameter(p.new_empty(0), False) for p in module.parameters()}
+    return copy.deepcopy(module, empty)
+
+
+def bind(model: nn.Module, weights: Mapping[str, Tensor] | None) -> None:
+    """Gives a replica these tensors as its weights, with no copy; or takes its weights away."""
+    wrapped: dict[int, nn.Parameter] = {}
+    for prefix, module in model.named_modules():
+        for name, old in module._parameters.items():
+            if old is not None:
+                new = (
+                    old.new_empty(0) if weights is None else weights[f"{prefix}.{name}".lstrip(".")]
+                )
+                key = id(old if weights is None else new)
+                module._parameters[name] = wrapped.setdefault(key, nn.Parameter(new, False))
+
+
+class Policy(Network):
+    def __init__(
+        self,
+        model: Any,
+        tokenizer: Any,
+        device: torch.device | None = None,
+        tuning: Tuning = _FULL,
+    ) -> None:
         # Dropout stays off, so that the policy that is trained is the one that sampled.
-        self.model, self.tokenizer = model.eval(), tokenizer
-        self.head = find_head(model)
+        super().__init__(model.eval(), find_head(model), model.config._attn_implementation, 0)
+        self.tokenizer, self.tuning, device = tokenizer, tuning, device or model.device
         named = (model.generation_config.eos_token_id, tokenizer.eos_token_id)
         ids = [i for value in named for i in (value if isinstance(value, list) else [value])]
         self.eos_ids = [i for i in dict.fromkeys(reversed(ids)) if i is not None]
         if not self.eos_ids:
             raise unsupported(model, "it names no end-of-sequence token")
-        self.max_positions = getattr(
-            model.config.get_text_config(), "max_position_embeddings", None
-        )
-        self.shares_prompts = self._probe_cache()
+        config = model.config.get_text_config()
+        self.max_positions = getattr(config, "max_position_embeddings", None)
+        self.packs_to, self.dtype = packing_limit(self), compute_dtype(device)
+        samples = torch.cat([p.detach().flatten()[:64].float().cpu() for p in model.parameters()])
+        self.fingerprint = hashlib.sha256(samples.numpy().tobytes()).hexdigest()
+
+        tune.add_liger(model, device) if tuning.liger else tune.fuse_norms(model)
+        adapted: Any = tune.add_lora(model, tuning) if tuning.lora_rank else None
+        self._template, self._adapted = _hollow(nn.ModuleList([model, adapted]))
+        self._template.to(device)
+        if tuning.gradient_checkpointing:
+            tune.checkpoint_layers(model)
+        self.root = tune.Root(model)
+        tune.shard(self.root, device, self.dtype) if tuning.fsdp else model.to(device)
 
     @staticmethod
-    def load(name: str, device: torch.device) -> "Policy":
-        """Weights are fp32: a bf16 weight loses updates of the size that RL makes."""
-        model = pretrained_model(AutoModelForCausalLM, name, dtype=torch.float32)
-        return Policy(model.to(device), pretrained(AutoTokenizer, name))
-
-    @property
-    def device(self) -> torch.device:
-        return self.head.linear.weight.device
+    def load(
+        name: str, device: torch.device, tuning: Tuning = _FULL, *, trained: bool = True
+    ) -> "Policy":
+        """Trained weights are fp32: a bf16 weight loses updates of the size that RL makes."""
+        as_saved = (tuning.lora_rank or not trained) and compute_dtype(device) == torch.bfloat16
+        model = pretrained_model(
+            AutoModelForCausalLM, name, dtype="auto" if as_saved else torch.float32
+        )
+        return Policy(model, pretrained(AutoTokenizer, name), device, tuning)
 
     @cached_property
     def end_of_turn(self) -> int:
@@ -98,44 +105,59 @@ class Policy:
         ids = self.tokenizer(closing, add_special_tokens=False)["input_ids"]
         return next((i for i in ids if i in self.eos_ids), self.eos_ids[0])
 
-    def start(self, prompts: Sequence[Tokens]) -> Context:
-        return Context(self.model.base_model, prompts, self.device)
+    def user_turn(self, text: str) -> tuple[int, ...]:
+        """The tokens from the end of a reply to the start of the next, if a user says `text`."""
+        ids = encode_after_reply(self.tokenizer, text)
+        closes = self.end_of_turn in ids and self.tokenizer.chat_template
+        return ids[ids.index(self.end_of_turn) + 1 :] if closes else ids
 
-    def head_input(self, prompts: Sequence[Tokens], completions: Sequence[Tokens]) -> HeadInput:
-        """The hidden state before each completion token, [B, L, H]."""
-        targets, mask = pad(completions, self.device)
-        if self.shares_prompts:
-            context = self.start(prompts)
-            hidden = context.last_hidden[:, None]
-            if targets.shape[1] > 1:
-                hidden = torch.cat([hidden, context.extend(targets[:, :-1], mask[:, :-1])], 1)
-        else:
-            hidden = self._plain_hidden(prompts, completions)
-        return HeadInput(hidden, self.head.linear.weight, targets, mask)
+    def autocast(self) -> torch.autocast:
+        # Its cache would hold a second copy of the weights for the length of a forward pass.
+        enabled = self.dtype != torch.float32
+        return torch.autocast(self.device.type, torch.bfloat16, enabled, cache_enabled=False)
 
-    def _plain_hidden(self, prompts: Sequence[Tokens], completions: Sequence[Tokens]) -> Tensor:
-        ids, mask = pad([p + c for p, c in zip(prompts, completions, strict=True)], self.device)
-        out = self.model.base_model(input_ids=ids, attention_mask=mask.long(), use_cache=False)
-        starts = torch.tensor([len(prompt) - 1 for prompt in prompts], device=self.device)
-        steps = torch.arange(max(map(len, completions)), device=self.device)
-        at = (starts[:, None] + steps).clamp(max=ids.shape[1] - 1)
-        return out.last_hidden_state.take_along_dim(at[..., None], 1)
+    def trainable(self) -> dict[str, nn.Parameter]:
+        return {name: p for name, p in self.model.named_parameters() if p.requires_grad}
 
-    @torch.no_grad()
-    def _probe_cache(self) -> bool:
-        """Checks padded, cached decoding against the plain forward pass.
+    def weights(self, *, copied: bool = False) -> Iterator[tuple[str, Tensor]]:
+        """Each weight whole, in the dtype that a forward pass uses it in.
 
-        Returns whether gradients can flow through the cache; recurrent state is updated in place.
+        Unless `copied`, it may share its memory with the weight that training changes.
         """
-        prompts, completions = [(1, 2, 3, 4), (2,), (1, 2, 3, 4)], [(3, 1), (4, 1), (2, 1)]
-        try:
-            context = self.start(prompts)
-            ids, mask = pad(completions, self.device)
-            cached = context.extend(ids[:, :1], mask[:, :1])[:, 0]
-        except (AttributeError, TypeError, ValueError, RuntimeError) as error:
-            raise unsupported(self.model, f"decoding with a cache failed ({error})") from error
-        plain = self._plain_hidden(prompts, completions)[:, 1]
-        if not (cached - plain).norm() <= 1e-2 * plain.norm():
-            raise unsupported(self.model, "padded decoding does not match its plain forward pass")
-        layers = getattr(context.cache, "layers", [None])
-        return all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in layers)
+        for prefix, module in self.model.named_modules():
+            for name, weight in module.named_parameters(prefix, recurse=False):
+                multiplied = weight.dim() > 1 and not isinstance(module, nn.Embedding)
+                dtype = self.dtype if multiplied else weight.dtype
+                yield name, whole(weight.detach().to(dtype, copy=copied and weight.requires_grad))
+
+    def replica(self) -> Network:
+        """The same model with no weights until `bind`. It is never sharded, so it runs alone."""
+        model = _hollow(self._template)
+        name = next(n for n, module in self.model.named_modules() if module is self.head.linear)
+        head = replace(self.head, linear=model.get_submodule(name))
+        return Network(model, head, self.plain, self.packs_to)
+
+    def frozen(self, *, copied: bool = True) -> Network:
+        """The policy as it is now. Under LoRA only the adapters are copied."""
+        replica = self.replica()
+        bind(replica.model, dict(self.weights(copied=copied)))
+        return replica
+
+    def host_weights(self, keep: bool) -> dict[str, Tensor]:
+        """For `save`. Every process calls this, and those that do not `keep` them get none."""
+        named = dict(self.model.named_parameters(remove_duplicate=False))
+        # LoRA is merged in place, so those must be copies.
+        gathered = ((id(p), whole(p)) for p in self.model.parameters())
+        found = {key: own.to("cpu", copy=bool(self._adapted)) for key, own in gathered if keep}
+        return {name: found[id(weight)] for name, weight in named.items() if keep}
+
+    def save(self, weights: Mapping[str, Tensor], folder: Path) -> None:
+        """A model for `from_pretrained`. LoRA is merged, and also saved alone in adapter/."""
+        model, adapted = _hollow(nn.ModuleList([self._template, self._adapted])).cpu()
+        bind(model, weights)
+        if adapted:
+            adapted.save_pretrained(folder / "adapter", save_embedding_layers=False)
+            # A 16-bit weight would lose most of a small update.
+            model = adapted.float().merge_and_unload()
+        model.save_pretrained(folder)
+        self.tokenizer.save_pretrained(folder)

@@ -32,3 +32,34 @@ def encode_prompt(tokenizer: Any, prompt: Prompt, reply_start: str = "") -> list
         return tokenizer("\n".join(lines), verbose=False)["input_ids"]
     text = tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
     return tokenizer(text + reply_start, add_special_tokens=False, verbose=False)["input_ids"]
+
+
+def with_instruction(prompt: Prompt, instruction: str) -> Prompt:
+    """The prompt with `instruction` at the end of its last turn."""
+    if isinstance(prompt, str):
+        return f"{prompt} {instruction}".strip()
+    return (*prompt[:-1], (prompt[-1][0], f"{prompt[-1][1]} {instruction}".strip()))
+
+
+def encode_after_reply(tokenizer: Any, text: str) -> tuple[int, ...]:
+    """What the chat format puts between two replies, around a user's `text`."""
+    if not tokenizer.chat_template:
+        return encode_text(tokenizer, f"\n{text}\n")
+    said = [("user", "?"), ("assistant", "REPLY"), ("user", defuse(text, tokenizer))]
+    turns = [{"role": role, "content": content} for role, content in said]
+    chat = tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
+    between = chat.partition("REPLY")[2]
+    return tuple(tokenizer(between, add_special_tokens=False, verbose=False)["input_ids"])
+
+
+def encode_text(tokenizer: Any, text: str) -> tuple[int, ...]:
+    """Text that continues a sequence."""
+    return tuple(
+        tokenizer(defuse(text, tokenizer), add_special_tokens=False, verbose=False)["input_ids"]
+    )
+
+
+def shortened(tokenizer: Any, text: str, tokens: int) -> str:
+    """The start of `text`, of at most this many tokens."""
+    ids = encode_text(tokenizer, text)
+    return text if len(ids) <= tokens else tokenizer.decode(ids[:tokens])

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from rlkern.options import InputError, check_count, check_number
+from rlkern.options import InputError, check_choice, check_count, check_number
 
 STD_EPSILON = 1e-4
+ABLATIONS = ("no-thinning", "no-thickening", "no-pass-rate")
 
 
 @dataclass(frozen=True)
@@ -15,12 +16,15 @@ class Shaping:
     max_length: int
     min_length: int = 0
     alpha: float = 0.2
+    ablation: str | None = None
 
     def __post_init__(self) -> None:
         check_count("max_length", self.max_length)
         check_count("min_length", self.min_length, at_least=0)
         # From one half on, a wrong answer could outscore a right one.
         check_number("alpha", self.alpha, at_least=0, below=0.5)
+        if self.ablation is not None:
+            check_choice("ablation", self.ablation, ABLATIONS)
         if self.min_length >= self.max_length:
             raise InputError(f"min_length must be below max_length ({self.max_length})")
 
@@ -73,7 +77,12 @@ def t2t_rewards(
     rate = groups.sum(right) / groups.size
     span = shaping.max_length - shaping.min_length
     length = ((lengths - shaping.min_length) / span).clamp(0, 1)
-    return finished * (right + shaping.alpha * length * (1 - right - rate))
+    pull = 1 - 2 * right if shaping.ablation == "no-pass-rate" else 1 - right - rate
+    if shaping.ablation == "no-thinning":
+        pull = pull.clamp(min=0)
+    elif shaping.ablation == "no-thickening":
+        pull = pull.clamp(max=0)
+    return finished * (right + shaping.alpha * length * pull)
 
 
 def t2t_advantages(

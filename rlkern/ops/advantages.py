@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from rlkern import kernels
-from rlkern.objectives.advantages import Shaping, scale_by_batch
+from rlkern.objectives.advantages import Shaping, scale_by_batch, t2t_rewards
 from rlkern.ops.checks import Fault, can_read, check_tensor, mask_faults, read_checked
 from rlkern.options import InputError, check_choice
 
@@ -76,16 +76,17 @@ def t2t_advantages(
     alpha: float = 0.2,
     finished: Values | None = None,
     scale: str = "group",
+    ablation: str | None = None,
     backend: str = "auto",
 ) -> ShapedRewards:
     """T2T rewards and their group advantages.
 
     With pass rate p and length s scaled to [0, 1], a right answer earns 1 - alpha s p and a wrong
     one alpha s (1 - p). One that is not `finished` (by default, that reached `max_length`) counts
-    as wrong and earns 0.
+    as wrong and earns 0. `ablation` is "no-thinning", "no-thickening" or "no-pass-rate".
     """
     check_choice("scale", scale, SCALES)
-    shaping = Shaping(max_length, min_length, alpha)
+    shaping = Shaping(max_length, min_length, alpha, ablation)
     right = as_vector("correct", correct)
     sizes = as_vector("lengths", lengths, right)
     done = None if finished is None else as_vector("finished", finished, right)
@@ -98,7 +99,12 @@ def t2t_advantages(
                 *([] if done is None else mask_faults("finished", done)),
             ]
         )
-    rewards, centred = kernels.formulas(backend, right.device, right.dtype).t2t_advantages(
-        right, sizes, done, ids, shaping, by_std=scale == "group"
-    )
+    formulas = kernels.formulas(backend, right.device, right.dtype)
+    if ablation:
+        rewards = t2t_rewards(right, sizes, done, ids, shaping)
+        centred = formulas.advantages(rewards, ids, by_std=scale == "group")
+    else:
+        rewards, centred = formulas.t2t_advantages(
+            right, sizes, done, ids, shaping, by_std=scale == "group"
+        )
     return ShapedRewards(rewards, scale_by_batch(centred, rewards) if scale == "batch" else centred)

@@ -1,28 +1,27 @@
 """Hybrid-DPO: sample explanations, rank them by NLI and a verifier, and run DPO on the pairs."""
 
-import math
-import random
 import time
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from rlkern.models.policy import Policy, Tokens
+from rlkern.models.prefixes import Tokens
 from rlkern.objectives.preference import PreferenceSettings
 from rlkern.options import InputError, check_choice, check_count, check_number, option
+from rlkern.recipes.grpo import Episode, evaluate_episodes
 from rlkern.recipes.pair_files import Pair, holds_pairs, read_pair
 from rlkern.recipes.questions import Question, columns, read_question
-from rlkern.recipes.ranking import Candidate, Group, Ranker, Ranking
-from rlkern.recipes.stages import dpo_stage, pair_logprobs, sft_stage, written
+from rlkern.recipes.ranking import Candidate, Group, Ranker, candidate_rows
+from rlkern.recipes.stages import dpo_work, pair_logprobs, sft_work, written
 from rlkern.rewards.explanations import REWARDS
 from rlkern.rewards.judges import JudgeConfig, Judges
-from rlkern.rollout import Trajectory
+from rlkern.rollout.rollouts import Rollouts, derived_seed
+from rlkern.rollout.trajectory import Span, Trajectory
 from rlkern.train.config import TrainConfig, changed_default
 from rlkern.train.data import read_rows
-from rlkern.train.examples import encode, hold_out
-from rlkern.train.loop import Stage
-from rlkern.train.report import Samples, by_name
+from rlkern.train.examples import batch_of, encode, hold_out, step_count
+from rlkern.train.loop import Result, Stage, Work
 from rlkern.train.run import Run
 
 
@@ -70,14 +69,14 @@ class Recipe:
         eval_data = config.eval_data or (None if config.data else _EXAMPLE_EVAL)
         train = self._read(config.data or _EXAMPLE_DATA, explained=config.sft_epochs > 0)
         parts = hold_out(run, train, self._read(eval_data) if eval_data else None)
-        self.policy = Policy.load(config.model, run.accelerator.device)
-        self.train = encode(run, self.policy, parts[0], "train")
-        self.held = encode(run, self.policy, parts[1], "held_out")
+        run.load_policy()
+        self.train = encode(run, parts[0], "train")
+        self.held = encode(run, parts[1], "held_out")
         if any(isinstance(part[0], Question) for part in parts):
-            self.judges = Judges(config, run.accelerator.device).loaded()
+            self.judges = Judges(config, run.device).loaded()
 
     def _read(self, path: str, *, explained: bool = False) -> list[Any]:
-        rows = read_rows(path)
+        rows = read_rows(path, self.config.columns)
         if holds_pairs(rows[0]):
             return [read_pair(row) for row in rows]
         questions = [read_question(row, self.config.instruction) for row in rows]
@@ -88,126 +87,101 @@ class Recipe:
     def _written(
         self, rows: Sequence[tuple[Tokens, Sequence[str]]]
     ) -> list[tuple[Trajectory, ...]]:
-        units = [tuple(written(self.policy, p, t) for t in texts) for p, texts in rows]
+        policy = self.run.policy
+        units = [tuple(written(policy, p, Span(t, "model")) for t in texts) for p, texts in rows]
         if cut := sum(not trajectory.finished for unit in units for trajectory in unit):
-            self.run.say(
-                f"Cut {cut} texts to fit the model's {self.policy.max_positions} positions."
-            )
+            self.run.say(f"Cut {cut} texts to fit the model's {policy.max_positions} positions.")
         return units
 
-    def stages(self) -> Iterator[Stage]:
-        run, config, ready = self.run, self.config, isinstance(self.train[0][0], Pair)
-        if config.sft_epochs:
-            rows = [
-                (prompt, [example.chosen if ready else example.explanations[0].text])
-                for example, prompt in self.train
-                if ready or example.explanations
+    def stages(self) -> list[Stage]:
+        if self.config.sft_epochs:
+            return [Stage("sft", self._sft), Stage("dpo", self._dpo, None)]
+        return [Stage("dpo", self._dpo)]
+
+    def _sft(self) -> Work:
+        config, ready = self.config, isinstance(self.train[0][0], Pair)
+        rows = [
+            (prompt, [example.chosen if ready else example.explanations[0].text])
+            for example, prompt in self.train
+            if ready or example.explanations
+        ]
+        texts = [trajectory for (trajectory,) in self._written(rows)]
+        steps = step_count(replace(config, epochs=config.sft_epochs, max_steps=None), len(texts))
+        steps = min(steps, config.max_steps or steps)
+        return sft_work(self.run, texts, steps, config.sft_learning_rate)
+
+    def _dpo(self) -> Work:
+        if isinstance(self.train[0][0], Pair):
+            pairs = self._ready_pairs(self.train)
+        else:
+            sampled, notes = self.run.kept("pairs", self._sampled_pairs)
+            self.run.notes |= notes
+            pairs = [
+                tuple(Trajectory(tuple(prompt)).wrote(tuple(own), "", "eos") for own in both)
+                for prompt, *both in sampled
             ]
-            texts = [trajectory for (trajectory,) in self._written(rows)]
-            yield sft_stage(run, self.policy, texts, config.sft_epochs, config.sft_learning_rate)
-        pairs = self._ready_pairs(self.train) if ready else self._sampled_pairs()
-        options = {name: getattr(config, name) for name in ("beta", "loss_type", "sft_weight")}
-        yield dpo_stage(run, self.policy, pairs, **options)
-        if hasattr(self, "judges"):
-            run.notes["truncated_premises"] = sum(run.gather([self.judges.nli.truncated]))
+        options = {name: getattr(self.config, name) for name in ("beta", "loss_type", "sft_weight")}
+        return dpo_work(self.run, pairs, **options)
 
     def _ready_pairs(self, rows: Sequence[tuple[Pair, Tokens]]) -> list[tuple[Trajectory, ...]]:
         return self._written([(prompt, [pair.chosen, pair.rejected]) for pair, prompt in rows])
 
-    def _sampled_pairs(self) -> list[tuple[Trajectory, ...]]:
+    def _sampled_pairs(self) -> tuple[list[tuple[Tokens, ...]], dict[str, Any]]:
+        """Each pair's prompt, chosen and rejected tokens, and counts for the summary."""
         run, config = self.run, self.config
-        rows = random.Random(config.seed).sample(self.train, len(self.train))[
-            : config.max_questions
-        ]
+        rows = batch_of(self.train, len(self.train), config.seed, 0)[: config.max_questions]
         needed = config.max_steps * config.prompts_per_step if config.max_steps else len(rows)
-        size = max(1, config.sample_batch_size // config.group_size) * run.accelerator.num_processes
-        size = min(size, 2 * needed)
-        ranker = Ranker(config.reward, config.min_gap)
+        size = min(max(1, config.sample_batch_size // config.group_size) * run.count, 2 * needed)
+        ranker, groups = Ranker(config.reward, config.min_gap), []
         with run.progress("candidates", len(rows)) as advance:
             for start in range(0, len(rows), size):
-                groups = self._candidates(rows[start : start + size])
-                ranking = ranker.add(groups)
-                advance(len(groups), f"{len(ranking.pairs)} pairs")
+                groups += self._candidates(rows[start : start + size], start)
+                ranking = ranker.add(groups[start:])
+                advance(len(groups) - start, f"{len(ranking.pairs)} pairs")
                 if len(ranking.pairs) >= needed:
                     break
-        self._record(ranking)
+        run.write_rows("candidates.jsonl", candidate_rows(groups))
+        run.write_rows("pairs.jsonl", ranking.rows())
         if not ranking.pairs:
             raise InputError(f"there is nothing to train on: {ranking.describe()}")
         run.say(f"{ranking.describe()}.")
-        return [(chosen.trajectory, rejected.trajectory) for _, chosen, rejected in ranking.pairs]
+        counts = {"reward": ranking.reward, "kept": len(ranking.pairs), "dropped": ranking.dropped}
+        truncated = sum(run.gather([self.judges.nli.truncated]))
+        pairs = [(a.trajectory, b.trajectory) for _, a, b in ranking.pairs]
+        notes = {"pairs": counts, "truncated_premises": truncated}
+        return [(a.prompt, a.completion, b.completion) for a, b in pairs], notes
 
-    def _candidates(self, rows: Sequence[tuple[Question, Tokens]]) -> list[Group]:
+    def _candidates(self, rows: Sequence[tuple[Question, Tokens]], first: int) -> list[Group]:
         run, config, size = self.run, self.config, self.config.group_size
-        mine = [row for row in run.share(rows) for _ in range(size)]
-        trajectories = run.sample(self.policy, [prompt for _, prompt in mine], top_p=config.top_p)
+        mine = run.share([row for row in rows for _ in range(size)])
+        keys = run.share([(first + i, j) for i in range(len(rows)) for j in range(size)])
+        seeds = [derived_seed(config.seed, "candidates", key) for key in keys]
+        with run.rollouts(config.temperature, config.top_p) as rollouts:
+            found = rollouts.sample([prompt for _, prompt in mine], seeds, config.max_new_tokens)
         wanted = REWARDS["additive" if config.reward == "auto" else config.reward].uses
-        texts = [trajectory.text for trajectory in trajectories]
+        texts = [trajectory.text for trajectory in found]
         signals = self.judges.signals(*columns([question for question, _ in mine]), texts, wanted)
-        found = run.gather(map(Candidate, trajectories, signals))
-        groups = [Group(q, found[i * size : (i + 1) * size]) for i, (q, _) in enumerate(rows)]
-        run.append(
-            "candidates.jsonl",
-            (
-                {"prompt": question.prompt, "answer": question.answer, "explanation": own.text}
-                | {"finished": own.finished}
-                | {
-                    name: value
-                    for name, value in signals._asdict().items()
-                    if not math.isnan(value)
-                }
-                for question, candidates in groups
-                for own, signals in candidates
-            ),
-        )
-        return groups
+        every = run.gather(map(Candidate, found, signals))
+        return [Group(q, every[i * size : (i + 1) * size]) for i, (q, _) in enumerate(rows)]
 
-    def _record(self, ranking: Ranking) -> None:
-        reward = REWARDS[ranking.reward]
-        self.run.notes["pairs"] = {
-            "reward": ranking.reward,
-            "kept": len(ranking.pairs),
-            "dropped": dict(ranking.dropped),
-        }
-        self.run.append(
-            "pairs.jsonl",
-            (
-                {
-                    "prompt": question.prompt,
-                    "chosen": chosen.trajectory.text,
-                    "rejected": rejected.trajectory.text,
-                    "chosen_reward": reward(chosen.signals),
-                    "rejected_reward": reward(rejected.signals),
-                }
-                for question, chosen, rejected in ranking.pairs
-            ),
-        )
+    def _play(
+        self, rollouts: Rollouts, rows: Sequence[tuple[Any, Tokens]], seeds: Sequence[int]
+    ) -> list[Episode]:
+        start, examples = time.perf_counter(), [example for example, _ in rows]
+        found = rollouts.sample([prompt for _, prompt in rows], seeds, self.config.max_new_tokens)
+        timing = {"seconds": (time.perf_counter() - start) / len(rows)}
+        scores: list[dict[str, float]] = [{}] * len(rows)
+        if isinstance(examples[0], Question):
+            scores = self.judges.metrics(*columns(examples), [own.text for own in found])
+        return [
+            Episode((own,), 0, score | timing, {"prompt": example.prompt, "completion": own.text})
+            for example, own, score in zip(examples, found, scores, strict=True)
+        ]
 
-    def evaluate(self, moment: str) -> Samples:
-        run, mine = self.run, self.run.share(self.held)
-        with run.progress(f"evaluate {moment}", len(mine)) as advance:
-            prompts, start = [prompt for _, prompt in mine], time.perf_counter()
-            own = run.sample(
-                self.policy, prompts, top_p=self.config.top_p, evaluating=True, advance=advance
-            )
-            seconds = (time.perf_counter() - start) / max(1, len(mine))
+    def evaluate(self, moment: str) -> list[Result]:
+        results = evaluate_episodes(self.run, self._play, self.held, moment, self.config.top_p)
         if isinstance(self.held[0][0], Pair):
-            pairs = self._ready_pairs(self.held)
-            sums = run.share(pair_logprobs(run, self.policy, pairs, "held-out pairs"))
-            scores = [{"accuracy": float(a > b), "logps/margin": a - b} for a, b in sums]
-        else:
-            scores = self.judges.metrics(
-                *columns([question for question, _ in mine]), [t.text for t in own]
-            )
-        measured = run.gather(
-            (
-                trajectory.text,
-                {**score, "mean_length": len(trajectory.completion), "seconds": seconds},
-            )
-            for trajectory, score in zip(own, scores, strict=True)
-        )
-        rows = zip(self.held, measured, strict=True)
-        run.append(
-            f"eval-{moment}.jsonl",
-            ({"prompt": e.prompt, "completion": text, **score} for (e, _), (text, score) in rows),
-        )
-        return by_name([score for _, score in measured])
+            sums = pair_logprobs(self.run, self._ready_pairs(self.held), "held-out pairs")
+            for result, (a, b) in zip(results, sums, strict=True):
+                result.scores.update({"accuracy": float(a > b), "logps/margin": a - b})
+        return results

@@ -1,12 +1,13 @@
 """Turns scored candidates into preference pairs."""
 
+import math
 from collections import Counter
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 from rlkern.recipes.questions import Question
 from rlkern.rewards.explanations import REWARDS, Signals
-from rlkern.rollout import Trajectory
+from rlkern.rollout.trajectory import Trajectory
 
 ENOUGH_PAIRS = 150  # for the multiplicative reward to be chosen
 
@@ -30,6 +31,26 @@ class Ranking(NamedTuple):
         total = len(self.pairs) + self.dropped.total()
         counts = "".join(f"; {count} had {rule}" for rule, count in self.dropped.most_common())
         return f"{len(self.pairs)} pairs from {total} questions ({self.reward} reward){counts}"
+
+    def rows(self) -> Iterator[dict[str, Any]]:
+        """The pairs in TRL's columns."""
+        reward = REWARDS[self.reward]
+        for question, chosen, rejected in self.pairs:
+            yield {
+                "prompt": question.prompt,
+                "chosen": chosen.trajectory.text,
+                "rejected": rejected.trajectory.text,
+                "chosen_reward": reward(chosen.signals),
+                "rejected_reward": reward(rejected.signals),
+            }
+
+
+def candidate_rows(groups: Sequence[Group]) -> Iterator[dict[str, Any]]:
+    for question, candidates in groups:
+        for own, signals in candidates:
+            computed = {k: v for k, v in signals._asdict().items() if not math.isnan(v)}
+            texts = {"prompt": question.prompt, "answer": question.answer, "explanation": own.text}
+            yield {**texts, "finished": own.finished, **computed}
 
 
 def _extend(ranking: Ranking, groups: Sequence[Group], min_gap: float) -> None:

@@ -3,6 +3,9 @@
 import re
 import string
 from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import zip_longest
+from typing import NamedTuple
 
 from rlkern.options import InputError, check_number
 
@@ -22,15 +25,70 @@ def exact_match(answer: str, gold: str) -> bool:
     return _normalized(answer) == own if own else answer.strip() == gold.strip()
 
 
-def _without_passages(response: str) -> tuple[str, list[str]]:
-    """Empties each information block. It ends at its last closing tag, so tags in it stay text."""
-    written, *rest = response.split("<information>")
-    parts, passages = [written], []
+class Response(NamedTuple):
+    """What a rollout did, read from the model's own text."""
+
+    answer: str | None  # the last one
+    valid: bool
+    passages: Sequence[str]
+
+
+def read_turns(turns: Sequence[str], replies: Sequence[str | None]) -> Response:
+    """The model's turns, and the passages that followed each but the last; None for a retry."""
+    blocks, answers, tidy = "", [], True
+    for turn, reply in zip_longest(turns, replies, fillvalue=""):
+        pieces = _TAG.split(turn)
+        texts, tags = pieces[::2], pieces[1::2]
+        closed = [i for i in range(1, len(tags)) if tags[i] == "</" + tags[i - 1][1:]]
+        answers += [texts[i] for i in closed if tags[i] == "</answer>"]
+        tidy &= 2 * len(closed) == len(tags) and not any(text.strip() for text in texts[::2])
+        tidy &= reply is not None and "<information>" not in tags
+        blocks += "".join(tag[1] for tag in tags[::2]) + "i"
+    valid = tidy and bool(_VALID.fullmatch(blocks[:-1]))
+    return Response(answers[-1] if answers else None, valid, [own for own in replies if own])
+
+
+def is_correct(response: Response, golds: Sequence[str]) -> bool:
+    answer = response.answer
+    return answer is not None and any(exact_match(answer, gold) for gold in golds)
+
+
+def retrieved(response: Response, golds: Sequence[str]) -> bool:
+    """Whether a gold answer is in a passage, as whole words."""
+    needles = [f" {own} " for gold in golds if (own := _normalized(gold))]
+    texts = (f" {_normalized(text)} " for text in response.passages)
+    return any(needle in text for text in texts for needle in needles)
+
+
+@dataclass(frozen=True)
+class SearchWeights:
+    format_weight: float = 0.2
+    retrieval_weight: float = 0.0
+    outcome: bool = True  # if false, every answer is scored as a wrong one
+
+    def __post_init__(self) -> None:
+        check_number("format_weight", self.format_weight, at_least=0, at_most=1)
+        check_number("retrieval_weight", self.retrieval_weight, at_least=0, at_most=1)
+
+    def reward(self, response: Response, golds: Sequence[str]) -> float:
+        if response.answer is None:
+            return 0.0
+        if self.outcome and is_correct(response, golds):
+            return 1.0 if response.valid else 1.0 - self.format_weight
+        if not response.valid:
+            return 0.1 if self.format_weight else 0.0
+        return self.format_weight + self.retrieval_weight * retrieved(response, golds)
+
+
+def _split(response: str) -> tuple[list[str], list[str | None]]:
+    """Turns and passages. A block ends at its last closing tag, so tags in it stay text."""
+    first, *rest = response.split("<information>")
+    turns, replies = [first], []
     for part in rest:
         passage, closed, after = part.rpartition("</information>")
-        passages.append(passage if closed else part)
-        parts.append(f"<information></information>{after}" if closed else "")
-    return "".join(parts), passages
+        replies.append(passage if closed else part)
+        turns.append(after if closed else "")
+    return [turn.replace(_RETRY, "between its tags") for turn in turns], [*replies]
 
 
 def search_reward(
@@ -44,29 +102,10 @@ def search_reward(
 
     An answer tag inside a passage or the retry message is not an answer.
     """
-    check_number("format_weight", format_weight, at_least=0, at_most=1)
-    check_number("retrieval_weight", retrieval_weight, at_least=0, at_most=1)
+    weights = SearchWeights(format_weight, retrieval_weight)
     golds = [golden_answers] if isinstance(golden_answers, str) else list(golden_answers)
     if not isinstance(response, str):
         raise TypeError(f"response must be a string, not {type(response).__name__}")
     if not golds or not all(isinstance(gold, str) and gold.strip() for gold in golds):
         raise InputError(f"golden_answers must hold one or more texts, not {golden_answers!r}")
-    written, passages = _without_passages(response)
-    pieces = _TAG.split(written.replace(_RETRY, "between its tags"))
-    texts, tags = pieces[::2], pieces[1::2]
-    closed = [i for i in range(1, len(tags)) if tags[i] == "</" + tags[i - 1][1:]]
-    answers = [texts[i] for i in closed if tags[i] == "</answer>"]
-    if not answers:
-        return 0.0
-    valid = (
-        2 * len(closed) == len(tags)
-        and not any(text.strip() for text in texts[::2])
-        and _VALID.fullmatch("".join(tag[1] for tag in tags[::2]))
-    )
-    if any(exact_match(answers[-1], gold) for gold in golds):
-        return 1.0 if valid else 1.0 - format_weight
-    if not valid:
-        return 0.1 if format_weight else 0.0
-    needles = [f" {own} " for gold in golds if (own := _normalized(gold))]
-    found = any(needle in f" {_normalized(text)} " for text in passages for needle in needles)
-    return format_weight + retrieval_weight * found
+    return weights.reward(read_turns(*_split(response)), golds)

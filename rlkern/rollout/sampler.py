@@ -1,85 +1,117 @@
-"""Sampling with one prefill a prompt, where finished rows leave the batch.
+"""The sampler interface, and the built-in engine.
 
 It does not use `generate`, so a model's own generation config cannot change the settings.
 """
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from functools import partial
+from random import Random
+from typing import Any, NamedTuple, Protocol
 
 import torch
-from torch import Tensor
+from torch import nn
 
-from rlkern.models.policy import Policy, Tokens
-from rlkern.rollout.trajectory import Trajectory
+from rlkern import kernels
+from rlkern.kernels.graphs import Graphs
+from rlkern.models.decoders import PagedDecoder, PlainDecoder
+from rlkern.models.policy import Policy, bind
+from rlkern.models.prefixes import Tokens
+from rlkern.options import RunError
+from rlkern.rollout.draw import draw
 
 
 @dataclass(frozen=True)
 class Sampling:
-    max_new_tokens: int
     temperature: float = 1.0  # 0 is greedy
     top_p: float = 1.0
-    batch_size: int = 64
+    stop: tuple[str, ...] = ()  # a completion ends with the token that completes one of these
 
 
-def draw(logits: Tensor, settings: Sampling, generator: torch.Generator | None) -> Tensor:
-    """One token a row, by inverting the cumulative distribution."""
-    if settings.temperature == 0:
-        return logits.argmax(1)
-    probs = (logits / settings.temperature).softmax(1)
-    tokens = torch.empty(len(probs), dtype=torch.long, device=probs.device)
-    waiting = torch.arange(len(probs), device=probs.device)
-    # Drawing again when a token is outside the nucleus is exact, and much cheaper than a sort.
-    while len(waiting):
-        # In fp32, a running sum near 1 cannot step by the probability of a rare token.
-        cumulative = probs.cumsum(1, dtype=torch.float64)
-        point = torch.rand(len(probs), 1, generator=generator, dtype=torch.float64).to(probs.device)
-        drawn = torch.searchsorted(cumulative, (1 - point) * cumulative[:, -1:])
-        tokens[waiting] = drawn[:, 0].clamp_(max=probs.shape[1] - 1)
-        if settings.top_p == 1:
-            break
-        outside = probs.where(probs > probs.gather(1, drawn), 0).sum(1) >= settings.top_p
-        waiting, probs = waiting[outside], probs[outside]
-    return tokens
+class Request(NamedTuple):
+    prompt: Tokens
+    max_tokens: int
+    seed: int  # a row's draws depend on nothing else, such as its batch or its process
 
 
-def _complete(
-    policy: Policy, prompts: Sequence[Tokens], settings: Sampling, generator: torch.Generator | None
-) -> list[list[int]]:
-    context = policy.start(prompts)
-    hidden, active = context.last_hidden, list(range(len(prompts)))
-    completions: list[list[int]] = [[] for _ in prompts]
-    for step in range(1, settings.max_new_tokens + 1):
-        tokens = draw(policy.head.logits(hidden), settings, generator)
-        for row, token in zip(active, tokens.tolist(), strict=True):
-            completions[row].append(token)
-        going = [i for i, row in enumerate(active) if completions[row][-1] not in policy.eos_ids]
-        if not going or step == settings.max_new_tokens:
-            break
-        if len(going) < len(active):
-            rows = torch.tensor(going, device=tokens.device)
-            context.select(rows)
-            tokens, active = tokens[rows], [active[i] for i in going]
-        hidden = context.extend(tokens[:, None], torch.ones_like(tokens[:, None]).bool())[:, 0]
-    return completions
+class Completion(NamedTuple):
+    tokens: Tokens  # with the end-of-sequence token, if there is one
+    logprobs: tuple[float, ...]  # after the temperature, over the whole vocabulary
+    stop: str  # "eos", "text" or "length"
 
 
-@torch.no_grad()
-def sample(
-    policy: Policy,
-    prompts: Sequence[Tokens],
-    settings: Sampling,
-    generator: torch.Generator | None = None,
-    advance: Callable[[int], None] = lambda count: None,
-) -> list[Trajectory]:
-    """One trajectory for each entry of `prompts`. Repeat a prompt to get a group."""
-    order = sorted(range(len(prompts)), key=lambda i: (len(prompts[i]), prompts[i]))
-    trajectories = {}
-    for start in range(0, len(order), settings.batch_size):
-        batch = order[start : start + settings.batch_size]
-        completions = _complete(policy, [prompts[i] for i in batch], settings, generator)
-        for i, ids in zip(batch, completions, strict=True):
-            finished = ids[-1] in policy.eos_ids
-            text = policy.tokenizer.decode(ids[:-1] if finished else ids, skip_special_tokens=True)
-            trajectories[i] = Trajectory(prompts[i], tuple(ids), finished, text)
-        advance(len(batch))
-    return [trajectories[i] for i in range(len(prompts))]
+class Sampler(Protocol):
+    """`--sampler module:function` names a function from a `Policy` to one of these."""
+
+    def loaded(self) -> AbstractContextManager[Any]:
+        """Takes up `policy.weights()` as they are now. Every process enters this together."""
+
+    def generate(self, requests: Sequence[Request], settings: Sampling) -> list[Completion]:
+        """One completion for each request, in order. It is called only inside `loaded`."""
+
+
+class Engine:
+    """Samples from a replica of the policy. Between rollouts it holds no weights and no cache."""
+
+    def __init__(self, policy: Policy) -> None:
+        self.policy, self.replica, self.graphs = policy, policy.replica(), Graphs(policy.device)
+        self.paged: PagedDecoder | None = None
+        linear = kernels.select("auto", policy.device, policy.dtype).decoding.linear
+        for module in self.replica.model.modules():
+            if type(module) is nn.Linear:
+                module.forward = partial(lambda own, x: linear(x, own.weight, own.bias), module)  # type: ignore[method-assign]
+
+    @contextmanager
+    def loaded(self) -> Iterator[None]:
+        bind(self.replica.model, dict(self.policy.weights()))
+        self.paged = PagedDecoder(self.replica, self.graphs)
+        try:
+            yield
+        finally:
+            self.paged.close()
+            self.paged = None
+            bind(self.replica.model, None)
+
+    def generate(self, requests: Sequence[Request], settings: Sampling) -> list[Completion]:
+        assert self.paged, "generate is called inside `loaded`"
+        longest = max(len(request.prompt) + request.max_tokens for request in requests)
+        decoder = self.paged if longest <= self.policy.packs_to else PlainDecoder(self.replica)
+        sources = [Random(request.seed) for request in requests]
+        tokens: list[list[int]] = [[] for _ in requests]
+        logprobs: list[list[float]] = [[] for _ in requests]
+        stops: dict[int, str] = {}
+        rows = list(range(len(requests)))
+        with torch.inference_mode(), self.policy.autocast():
+            logits = decoder.start([r.prompt for r in requests], [r.max_tokens for r in requests])
+            while True:
+                drawn = draw(
+                    logits, settings.temperature, settings.top_p, [sources[r] for r in rows]
+                )
+                for row, token, logprob in zip(rows, *drawn, strict=True):
+                    if not math.isfinite(logprob):
+                        raise RunError("the model's logits are not finite")
+                    tokens[row].append(token)
+                    logprobs[row].append(logprob)
+                    if stop := self._stop(tokens[row], requests[row].max_tokens, settings.stop):
+                        stops[row] = stop
+                if not (rows := [row for row in rows if row not in stops]):
+                    break
+                logits = decoder.step(rows, [tokens[row][-1] for row in rows])
+        return [
+            Completion(tuple(tokens[i]), tuple(logprobs[i]), stops[i]) for i in range(len(tokens))
+        ]
+
+    def _stop(self, tokens: list[int], budget: int, texts: tuple[str, ...]) -> str | None:
+        if tokens[-1] in self.policy.eos_ids:
+            return "eos"
+        if texts:
+            tail = decode(self.policy, tokens[-max(len(text.encode()) for text in texts) :])
+            if any(text in tail for text in texts):
+                return "text"
+        return "length" if len(tokens) >= budget else None
+
+
+def decode(policy: Policy, tokens: Sequence[int]) -> str:
+    return policy.tokenizer.decode(tokens, skip_special_tokens=True)

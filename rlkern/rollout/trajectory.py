@@ -1,11 +1,54 @@
 """What a policy wrote, as the token ids that it sampled. They are never tokenised again."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from rlkern.models.prefixes import Tokens
+
+
+class Span(NamedTuple):
+    text: str
+    origin: str  # "model" or "environment"
 
 
 @dataclass(frozen=True)
 class Trajectory:
-    prompt: tuple[int, ...]
-    completion: tuple[int, ...]  # with its end-of-sequence token, if it has one
-    finished: bool  # false if the token budget cut it off
-    text: str
+    prompt: Tokens
+    completion: Tokens = ()  # with its end-of-sequence token, if it has one
+    actions: tuple[bool, ...] = ()  # for each of those, whether the model wrote it
+    logprobs: tuple[float, ...] = ()  # of the model's tokens, as they were sampled
+    spans: tuple[Span, ...] = ()
+    stop: str = "length"  # why the model's last turn ended: "eos", "text" or "length"
+
+    @property
+    def finished(self) -> bool:
+        return self.stop != "length"
+
+    @property
+    def length(self) -> int:
+        """The number of tokens that the model wrote."""
+        return sum(self.actions)
+
+    @property
+    def text(self) -> str:
+        return "".join(span.text for span in self.spans)
+
+    @property
+    def turns(self) -> list[str]:
+        """What the model wrote in each turn, and nothing of the environment's."""
+        return [span.text for span in self.spans if span.origin == "model"]
+
+    def wrote(
+        self, tokens: Tokens, text: str, stop: str, logprobs: tuple[float, ...] = ()
+    ) -> "Trajectory":
+        longer = self._extended(tokens, Span(text, "model"))
+        return replace(longer, logprobs=self.logprobs + logprobs, stop=stop)
+
+    def observed(self, tokens: Tokens, text: str) -> "Trajectory":
+        return self._extended(tokens, Span(text, "environment"))
+
+    def _extended(self, tokens: Tokens, span: Span) -> "Trajectory":
+        actions = self.actions + (span.origin == "model",) * len(tokens)
+        return replace(
+            self, completion=self.completion + tokens, actions=actions, spans=(*self.spans, span)
+        )

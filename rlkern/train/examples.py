@@ -1,15 +1,17 @@
 """Splits a recipe's examples into training and held-out ones, and orders them for training."""
 
+import hashlib
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import count, islice
+from functools import lru_cache
 from typing import TypeVar
 
-from rlkern.models.policy import Policy, Tokens
+from rlkern.models.prefixes import Tokens
 from rlkern.models.text import Prompt, encode_prompt
 from rlkern.options import InputError
 from rlkern.train.config import TrainConfig
+from rlkern.train.job import Job
 from rlkern.train.run import Run
 
 
@@ -40,9 +42,18 @@ def hold_out(run: Run, train: list[E], held: list[E] | None) -> tuple[list[E], l
     return kept, held
 
 
-def encode(run: Run, policy: Policy, examples: Sequence[E], part: str) -> list[tuple[E, Tokens]]:
+def digest(job: Job, part: str, items: Iterable[object]) -> None:
+    """Notes an input, so that a resumed run can tell that it has changed."""
+    own = hashlib.sha256()
+    for item in items:
+        own.update(ascii(item).encode())
+    job.inputs[part] = own.hexdigest()
+
+
+def encode(job: Job, examples: Sequence[E], part: str) -> list[tuple[E, Tokens]]:
     """Examples with their prompts' tokens. A prompt over the limit is skipped, never cut."""
-    config, limit, cause = run.config, run.config.max_prompt_tokens, "--max-prompt-tokens"
+    config, policy = job.config, job.policy
+    limit, cause = config.max_prompt_tokens, "--max-prompt-tokens"
     if policy.max_positions and policy.max_positions - config.max_new_tokens < limit:
         limit = max(0, policy.max_positions - config.max_new_tokens)
         cause = f"the model's {policy.max_positions} positions less --max-new-tokens"
@@ -51,18 +62,22 @@ def encode(run: Run, policy: Policy, examples: Sequence[E], part: str) -> list[t
     if not kept:
         raise InputError(f"every {part} prompt is over {limit} tokens ({cause})")
     if skipped := len(encoded) - len(kept):
-        run.say(f"Skipped {skipped} {part} rows whose prompt is over {limit} tokens ({cause}).")
-    run.notes[part] = {"rows": len(kept), "skipped_long_prompts": skipped}
+        job.say(f"Skipped {skipped} {part} rows whose prompt is over {limit} tokens ({cause}).")
+    job.notes[part] = {"rows": len(kept), "skipped_long_prompts": skipped}
+    digest(job, part, kept)
     return kept
 
 
-def step_count(config: TrainConfig, items: int) -> int:
-    return config.max_steps or -(-items * config.epochs // config.prompts_per_step)
+def step_count(config: TrainConfig, items: int, updates: int = 1) -> int:
+    return config.max_steps or -(-items * config.epochs // config.prompts_per_step) * updates
 
 
-def batches(items: Sequence[T], size: int, seed: int) -> Iterator[list[T]]:
-    """Batches without end, in a new order each epoch."""
-    rng = random.Random(seed)
-    stream = (item for _ in count() for item in rng.sample(items, len(items)))
-    while True:
-        yield list(islice(stream, size))
+@lru_cache(maxsize=2)
+def _order(count: int, seed: int, epoch: int) -> list[int]:
+    return random.Random(f"{seed}/{epoch}").sample(range(count), count)
+
+
+def batch_of(items: Sequence[T], size: int, seed: int, number: int) -> list[T]:
+    """One of an endless series of batches, with a new order in each epoch."""
+    places = (divmod(i, len(items)) for i in range(number * size, (number + 1) * size))
+    return [items[_order(len(items), seed, epoch)[i]] for epoch, i in places]

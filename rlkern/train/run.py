@@ -1,119 +1,139 @@
-"""One training run: its processes, its screen and its folder."""
+"""One training run: a job with a folder, which it starts or resumes."""
 
 import json
+import os
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import asdict
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
+from dataclasses import asdict, fields
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Self
 
-import torch
-from accelerate import Accelerator
-from accelerate.utils import gather_object
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
-from transformers.utils.logging import disable_progress_bar
+import yaml
+from accelerate.tracking import get_available_trackers
+from filelock import FileLock, Timeout
 
-from rlkern.models.policy import Policy, Tokens
+from rlkern.models.policy import Policy
+from rlkern.models.tuning import Tuning
 from rlkern.options import InputError
-from rlkern.rollout import Sampling, Trajectory, sample
+from rlkern.train import folder as files
 from rlkern.train.config import TrainConfig
+from rlkern.train.job import Job
 
-T = TypeVar("T")
-FORMAT_VERSION = 1
+_LOCK = "run.lock"
 
 
-class Run:
-    def __init__(self, name: str, config: TrainConfig) -> None:
-        gpu = torch.cuda.is_available()
-        bf16 = gpu and torch.cuda.is_bf16_supported(False)
-        # Without `cpu`, processes on a CPU would not join up, and a Mac would use its own GPU.
-        self.accelerator = Accelerator(cpu=not gpu, mixed_precision="bf16" if bf16 else "no")
-        if self.accelerator.distributed_type in ("FSDP", "DEEPSPEED", "MEGATRON_LM"):
-            kind = self.accelerator.distributed_type.value
-            raise InputError(f"the trainer runs one whole model a process; {kind} is not supported")
-        disable_progress_bar()
-        self.name, self.config = name, config
-        self.leads = self.accelerator.is_main_process
-        self.console = Console(quiet=not self.leads, markup=False, highlight=False, emoji=False)
+class Run(Job):
+    config: TrainConfig
+
+    def __init__(self, name: str, config: TrainConfig, resume: bool = False) -> None:
+        trackers = [own.strip() for own in (config.report_to or "").split(",") if own.strip()]
+        installed = [str(tracker) for tracker in get_available_trackers()] if trackers else []
+        if missing := [tracker for tracker in trackers if tracker not in installed]:
+            found = ", ".join(installed) or "none"
+            raise InputError(f"report_to names {missing[0]!r}; the installed trackers are: {found}")
+        super().__init__(config, log_with=trackers or None, project_dir=".")
+        self.name, self._exits = name, ExitStack()
         stamped = self.gather([f"runs/{name}-{time.strftime('%Y%m%d-%H%M%S')}"])[0]
         self.folder = Path(config.output_dir or stamped)
-        if self.folder.exists() and (self.folder.is_file() or any(self.folder.iterdir())):
-            raise InputError(f"output_dir {self.folder} is in use; give a new or empty folder")
-        seed = config.seed * self.accelerator.num_processes + self.accelerator.process_index
-        self.generator = torch.Generator().manual_seed(seed)
-        self.notes: dict[str, Any] = {}  # counts for summary.json
+        self.accelerator.project_configuration.logging_dir = str(self.folder)
+        self.record = self.lead(lambda: self._existing(resume), self.folder)
 
-    def share(self, items: Sequence[T]) -> Sequence[T]:
-        """This process's part of `items`. `gather` puts the parts back in order."""
-        rank, world = self.accelerator.process_index, self.accelerator.num_processes
-        return items[len(items) * rank // world : len(items) * (rank + 1) // world]
+    def __enter__(self) -> Self:
+        return self
 
-    def gather(self, items: Iterable[T]) -> list[T]:
-        return gather_object(list(items))
+    def __exit__(self, kind: Any, *_: Any) -> None:
+        with self._exits:
+            for tracker in self.accelerator.trackers:
+                tracker.finish()
+            if kind is None:
+                self.accelerator.state.destroy_process_group()
 
-    def say(self, text: str) -> None:
-        self.console.print(text, soft_wrap=True)
-
-    @contextmanager
-    def progress(self, title: str, total: int) -> Iterator[Callable[..., None]]:
-        """Yields `advance(count, note="")`. A log file gets a line for each note."""
-        columns = (TextColumn(title), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
-        note_column = TextColumn("{task.description}", markup=False)
-        with Progress(*columns, note_column, console=self.console, refresh_per_second=2) as bar:
-            task = bar.add_task("", total=total)
-
-            def advance(count: int, note: str = "") -> None:
-                bar.update(task, advance=count, description=note)
-                if note and not self.console.is_terminal:
-                    self.say(f"{title} {bar.tasks[0].completed:.0f}/{total}  {note}")
-
-            yield advance
-
-    def sample(
-        self,
-        policy: Policy,
-        prompts: Sequence[Tokens],
-        *,
-        evaluating: bool = False,
-        top_p: float = 1.0,
-        advance: Callable[[int], None] = lambda count: None,
-    ) -> list[Trajectory]:
-        config, generator, temperature = self.config, self.generator, self.config.temperature
-        if evaluating:
-            # The same draws before and after, apart from those of training.
-            generator = torch.Generator().manual_seed(generator.initial_seed() + (1 << 31))
-            temperature = (
-                temperature if config.eval_temperature is None else config.eval_temperature
+    def _existing(self, resume: bool) -> dict[str, Any] | None:
+        """The record of the run to resume. Without one, the folder must be unused."""
+        folder = self.folder
+        record = files.read_record(folder) if resume else None
+        if record is None:
+            unstarted = {folder / _LOCK, files.partial_name(folder / "run.json")}
+            if folder.exists() and (folder.is_file() or set(folder.iterdir()) - unstarted):
+                hint = ", or --resume" if (folder / "run.json").exists() else ""
+                raise InputError(f"output_dir {folder} is in use; give a new or empty folder{hint}")
+            return None
+        if (folder / "summary.json").exists():
+            raise InputError(
+                f"the run in {folder} is finished; to train on, give --model {folder / 'model'}"
             )
-        settings = Sampling(config.max_new_tokens, temperature, top_p, config.sample_batch_size)
-        with self.accelerator.autocast():
-            return sample(policy, prompts, settings, generator, advance)
+        if record["format"] == 1:
+            raise InputError(
+                f"{folder} has format 1, which has no checkpoints; start a new run from its model"
+            )
+        if record["recipe"] != self.name:
+            raise InputError(f"{folder} holds a {record['recipe']} run, not {self.name}")
+        for field in fields(self.config):
+            was, now = (
+                record["config"].get(field.name, field.default),
+                getattr(self.config, field.name),
+            )
+            if was != now and not field.metadata["free"]:
+                raise InputError(
+                    f"a resumed run cannot change {field.name} from {was!r} to {now!r}"
+                )
+        return record
 
-    def open_folder(self) -> None:
-        self.accelerator.wait_for_everyone()  # every process has seen it empty
-        record = {"format": FORMAT_VERSION, "recipe": self.name, "config": asdict(self.config)}
+    def load_policy(self) -> Policy:
+        config = self.config
+        fsdp = config.fsdp or os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
+        tuning = Tuning(
+            config.lora_rank,
+            config.lora_alpha,
+            config.gradient_checkpointing,
+            fsdp and self.count > 1,
+            config.liger,
+            config.seed,
+        )
+        return self.use(Policy.load(config.model, self.device, tuning))
+
+    @property
+    def eval_temperature(self) -> float:
+        own = self.config.eval_temperature
+        return self.config.temperature if own is None else own
+
+    def open(self) -> None:
+        """Takes the folder, once the data and the models have proved sound."""
+        self.lead(self._open, self.folder)
+        settings = {name: "" if own is None else own for name, own in asdict(self.config).items()}
+        self.accelerator.init_trackers("rlkern", settings)
+
+    def _open(self) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
         try:
-            if self.leads:
-                self.folder.mkdir(parents=True, exist_ok=True)
-            self.write("run.json", record)
-        except OSError as error:
-            raise InputError(f"output_dir {self.folder}: {error}") from None
+            self._exits.enter_context(FileLock(self.folder / _LOCK, blocking=False))
+        except Timeout:
+            raise InputError(f"another process is training in {self.folder}") from None
+        record = self._existing(self.record is not None)  # it may have changed since
+        if record is None:
+            record = {"format": files.FORMAT_VERSION, "recipe": self.name}
+            record |= {"config": asdict(self.config), "inputs": self.inputs}
+            files.write_text(self.folder / "run.json", json.dumps(record, indent=2) + "\n")
+        for part, digest in self.inputs.items():
+            if record["inputs"].get(part) != digest:
+                raise InputError(
+                    f"the {part} input has changed since the run in {self.folder} began"
+                )
+        # Without the folder, so that `--config` starts a new run.
+        settings = record["config"] | {"output_dir": None}
+        files.write_text(self.folder / "config.yaml", yaml.safe_dump(settings, sort_keys=False))
 
-    def write(self, name: str, record: dict[str, Any]) -> None:
-        if self.leads:
-            with open(self.folder / name, "x", encoding="utf-8") as file:
-                print(json.dumps(record, indent=2, ensure_ascii=False), file=file)
+    def write(self, name: str, text: str) -> None:
+        self.lead(lambda: files.write_text(self.folder / name, text), self.folder / name)
 
-    def append(self, name: str, rows: Iterable[dict[str, Any]]) -> None:
-        if self.leads:
-            with open(self.folder / name, "a", encoding="utf-8") as file:
-                file.writelines(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+    def write_rows(self, name: str, rows: Iterable[Mapping[str, Any]]) -> None:
+        self.write(name, files.json_lines(rows) if self.leads else "")
 
-    def save(self, policy: Policy) -> None:
-        if self.leads:
-            partial = self.folder / "model.partial"
-            policy.model.save_pretrained(partial)
-            policy.tokenizer.save_pretrained(partial)
-            partial.rename(self.folder / "model")
+    def kept(self, name: str, compute: Callable[[], Any]) -> Any:
+        """`compute()`, as JSON gives it back. A resumed run reads it from the folder instead."""
+        path = self.folder / "checkpoints" / f"{name}.json"
+        text = self.lead(lambda: path.read_text(encoding="utf-8") if path.exists() else None, path)
+        if text is None:
+            self.write(f"checkpoints/{path.name}", text := json.dumps(compute()))
+        return json.loads(text)

@@ -4,6 +4,15 @@ Kernels loop with `while`, because Triton 3.6's interpreter cannot run `range` o
 under NumPy 2.4. Lengths and hyper-parameters are run-time arguments, so nothing recompiles.
 """
 
-from rlkern.kernels.triton import encoder, gathered, groups, policy, preference, product, rows
+from rlkern.kernels.triton import (
+    decoding,
+    encoder,
+    gathered,
+    groups,
+    policy,
+    preference,
+    product,
+    rows,
+)
 
-__all__ = ["encoder", "gathered", "groups", "policy", "preference", "product", "rows"]
+__all__ = ["decoding", "encoder", "gathered", "groups", "policy", "preference", "product", "rows"]

@@ -1,0 +1,261 @@
+"""A whole training step against TRL's, sampling included: `python -m benchmarks.step [CASE...]`.
+
+Both trainers get the same weights, prompts, lengths, precision and tokens a micro-batch, and
+neither recomputes layers. TRL runs without vLLM. Weights are random, so every completion has its
+full length and an advantage, and rlkern can leave out no finished row and no dead one.
+"""
+
+import argparse
+import gc
+import json
+import random
+import sys
+import tempfile
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import redirect_stdout
+from dataclasses import asdict, dataclass
+from itertools import pairwise
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import torch
+import transformers
+from accelerate.state import AcceleratorState
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+from rlkern.kernels import resolve_device
+from rlkern.models.policy import Policy, compute_dtype
+from rlkern.models.tuning import Tuning
+from rlkern.recipes.grpo import Episode, GRPOConfig, grpo_work
+from rlkern.recipes.stages import dpo_work
+from rlkern.rollout.trajectory import Trajectory
+from rlkern.tools.bench.measure import machine, peak_bytes
+from rlkern.train.checkpoints import Checkpoints, Position
+from rlkern.train.loop import run_steps
+from rlkern.train.run import Run
+
+_SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers")
+_HEADS = ("num_attention_heads", "num_key_value_heads", "head_dim")
+SHAPES = {
+    "SmolLM2-135M": ("llama", 49152, 576, 1536, 30, 9, 3, 64),
+    "Qwen3-0.6B": ("qwen3", 151936, 1024, 3072, 28, 16, 8, 128),
+    "Qwen3-4B": ("qwen3", 151936, 2560, 9728, 36, 32, 8, 128),
+}
+GROUP = 8
+
+
+@dataclass(frozen=True)
+class Case:
+    shape: str
+    method: str
+    rows: int  # completions in a step
+    prompt: int  # the mean length; each is within half of it
+    completion: int  # GRPO's length, and DPO's mean
+    micro_rows: int  # in one of TRL's forward passes
+    lora_rank: int = 0
+    steps: int = 3  # after one to warm up
+
+
+CASES = {
+    "cpu-grpo": Case("SmolLM2-135M", "grpo", 16, 96, 96, 8, steps=2),
+    "cpu-dpo": Case("SmolLM2-135M", "dpo", 8, 96, 96, 8, steps=2),
+    "0.6b-grpo": Case("Qwen3-0.6B", "grpo", 64, 256, 256, 16, steps=2),
+    "0.6b-dpo": Case("Qwen3-0.6B", "dpo", 64, 256, 256, 16),
+    "4b-grpo": Case("Qwen3-4B", "grpo", 64, 256, 256, 4, 16, steps=2),
+    "4b-dpo": Case("Qwen3-4B", "dpo", 32, 256, 256, 4, 16),
+}
+
+
+def random_model(case: Case, device: torch.device) -> Any:
+    kind, *sizes = SHAPES[case.shape]
+    options = dict(zip(_SIZES + _HEADS, sizes, strict=True))
+    config = transformers.AutoConfig.for_model(
+        kind, **options, tie_word_embeddings=True, eos_token_id=0, pad_token_id=0, bos_token_id=0
+    )
+    torch.manual_seed(0)
+    with device:
+        dtype = compute_dtype(device) if case.lora_rank else torch.float32
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+
+
+def word_tokenizer(case: Case) -> Any:
+    words = Tokenizer(models.WordLevel({f"w{i}w": i for i in range(SHAPES[case.shape][1])}, "w1w"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=words, eos_token="w0w", pad_token="w0w"
+    )
+
+
+def data(case: Case) -> list[tuple[tuple[int, ...], ...]]:
+    """A prompt and two completions a row. No two prompts share a prefix."""
+    rng, per_prompt = random.Random(0), GROUP if case.method == "grpo" else 2
+
+    def tokens(mean: int) -> tuple[int, ...]:
+        return tuple(rng.choices(range(2, 49152), k=rng.randint(mean // 2, mean * 3 // 2)))
+
+    count = (case.steps + 1) * case.rows // per_prompt
+    return [
+        (tokens(case.prompt), tokens(case.completion), tokens(case.completion))
+        for _ in range(count)
+    ]
+
+
+def ours(case: Case, device: torch.device, folder: str, *, liger: bool = False) -> dict[str, Any]:
+    config = GRPOConfig(
+        output_dir=folder,
+        max_steps=case.steps + 1,
+        prompts_per_step=case.rows // (GROUP if case.method == "grpo" else 2),
+        micro_batch_tokens=case.micro_rows * (case.prompt + case.completion),
+    )
+
+    def play(rollouts: Any, prompts: Any, seeds: Any) -> list[Episode]:
+        found = rollouts.sample(prompts, seeds, case.completion)
+        return [Episode((own,), len(own.text), {}) for own in found]
+
+    with Run("benchmark", config) as run:
+        tuning = Tuning(case.lora_rank, liger=liger)
+        run.use(Policy(random_model(case, device), word_tokenizer(case), device, tuning))
+        run.open()
+        if case.method == "grpo":
+            work = grpo_work(run, config, "grpo", [row[0] for row in data(case)], play)
+        else:
+            pairs = [
+                tuple(Trajectory(p).wrote((*own, 0), "", "eos") for own in both)
+                for p, *both in data(case)
+            ]
+            dpo_work(run, pairs[: config.prompts_per_step])  # warms up the reference pass
+            Checkpoints(run).clear()
+            run.lap()
+            work = dpo_work(run, pairs)
+        reference = sum(run.lap().values()) / work.steps if case.method == "dpo" else 0
+        run_steps(run, case.method, work, Position(), Checkpoints(run))
+    rows = [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
+    phases = {
+        name[5:]: median(row[name] for row in rows[1:])
+        for name in rows[0]
+        if name.startswith("time/")
+    }
+    seconds = median(row["step_time"] for row in rows[1:]) + reference
+    gap = rows[-1].get("sampling/sampling_logp_difference/mean")
+    return {
+        "seconds": seconds,
+        "first": rows[0]["step_time"],
+        "phases": phases | {"reference": reference},
+        "logprob_gap": gap,
+    }
+
+
+def theirs(case: Case, device: torch.device, folder: str, **options: Any) -> dict[str, Any]:
+    import peft
+    import trl
+    from datasets import Dataset
+
+    ends = [time.perf_counter()]
+
+    class Clock(transformers.TrainerCallback):
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            if device.type == "cuda":
+                torch.cuda.synchronize()
+            ends.append(time.perf_counter())
+
+    per_row = 1 if case.method == "grpo" else 2
+    options |= {
+        "output_dir": folder,
+        "max_steps": case.steps + 1,
+        "report_to": "none",
+        "save_strategy": "no",
+        "disable_tqdm": True,
+    }
+    options |= {
+        "use_cpu": device.type == "cpu",
+        "bf16": device.type == "cuda",
+        "gradient_checkpointing": False,
+    }
+    options |= {
+        "per_device_train_batch_size": case.micro_rows // per_row,
+        "gradient_accumulation_steps": case.rows // case.micro_rows,
+    }
+    texts = [["".join(f" w{i}w" for i in own) for own in row] for row in data(case)]
+    columns = dict(
+        zip(("prompt", "chosen", "rejected"), map(list, zip(*texts, strict=True)), strict=True)
+    )
+    lora = (
+        peft.LoraConfig(r=case.lora_rank, target_modules="all-linear") if case.lora_rank else None
+    )
+    shared = {"processing_class": word_tokenizer(case), "peft_config": lora, "callbacks": [Clock()]}
+    model = random_model(case, device)
+    if case.method == "grpo":
+        config = trl.GRPOConfig(
+            num_generations=GROUP, max_completion_length=case.completion, **options
+        )
+        prompts = Dataset.from_dict({"prompt": columns["prompt"]})
+        trainer = trl.GRPOTrainer(
+            model, lambda completions, **_: list(map(len, completions)), config, prompts, **shared
+        )
+    else:
+        reference = None if lora else random_model(case, device)
+        trainer = trl.DPOTrainer(
+            model,
+            reference,
+            trl.DPOConfig(**options),
+            train_dataset=Dataset.from_dict(columns),
+            **shared,
+        )
+    trainer.train()
+    return {"seconds": median(b - a for a, b in pairwise(ends[1:]))}
+
+
+PROVIDERS = {
+    "rlkern": (ours, {}),
+    "trl": (theirs, {}),
+    "rlkern --liger": (ours, {"liger": True}),
+    "trl, liger": (theirs, {"use_liger_kernel": True}),
+    "trl, generate_batch": (theirs, {"use_transformers_continuous_batching": True}),
+}
+
+
+def measure(case: Case, device: torch.device, name: str) -> dict[str, Any]:
+    function, options = PROVIDERS[name]
+    result: dict[str, Any] = {}
+    AcceleratorState._reset_state(reset_partial_state=True)
+    with tempfile.TemporaryDirectory() as folder, redirect_stdout(sys.stderr):
+        try:
+            result["peak_bytes"] = peak_bytes(
+                lambda: result.update(function(case, device, folder, **options)), device
+            )
+        except Exception as error:  # such as a peer that runs out of memory
+            traceback.print_exc()
+            result["failed"] = f"{type(error).__name__}: {error}"[:200]
+    gc.collect()
+    torch.cuda.empty_cache()
+    return result
+
+
+def step_rows(
+    device: torch.device, names: list[str], providers: list[str]
+) -> Iterator[dict[str, Any]]:
+    for provider in providers:
+        for name in names:
+            if CASES[name].method == "grpo" or "generate_batch" not in provider:
+                yield {
+                    "name": name,
+                    "provider": provider,
+                    **measure(CASES[name], device, provider),
+                    "case": asdict(CASES[name]),
+                }
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="+", choices=list(CASES))
+    # Liger patches transformers for the whole process, so those providers go last.
+    parser.add_argument(
+        "--providers", nargs="+", choices=list(PROVIDERS), default=["rlkern", "trl"]
+    )
+    args, where = parser.parse_args(), resolve_device()
+    print(json.dumps(machine(where)))
+    for own in step_rows(where, args.cases, args.providers):
+        print(json.dumps(own), flush=True)

@@ -1,0 +1,62 @@
+"""The trainer's GPU paths: flash attention, the paged cache in CUDA graphs, and bf16 replicas."""
+
+import pytest
+import torch
+
+from rlkern.models.policy import Policy
+from rlkern.models.tuning import Tuning
+from rlkern.rollout.rollouts import Rollouts
+from rlkern.rollout.sampler import Engine, Sampling
+from tests import tiny
+from tests.oracle import error
+from tests.test_policy import ARCHITECTURES, PROMPTS, alone, logprobs, trajectories, with_gradients
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+KINDS = ["llama", "gpt2", "qwen3", "qwen3_moe", "gemma2"]
+
+
+def models(kind, **tuning):
+    own, plain = (tiny.model(kind, **ARCHITECTURES[kind][0]) for _ in range(2))
+    return Policy(own, tiny.tokenizer(), torch.device("cuda"), Tuning(**tuning)), plain.cuda()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_packed_gradients_are_as_exact_as_plain_autocast(kind, checkpointing):
+    (policy, plain), rows = models(kind, gradient_checkpointing=checkpointing), trajectories()
+
+    def flat(values, model):
+        return torch.cat([own.flatten() for own in with_gradients(values, model)[1:]])
+
+    exact = flat(alone(plain, rows), plain)
+    with policy.autocast():
+        ours, theirs = logprobs(policy, rows), alone(plain, rows)
+    assert error(flat(ours, policy.model), exact) <= 2 * error(flat(theirs, plain), exact)
+
+
+@pytest.mark.parametrize(
+    ("kind", "tuning"), [*((kind, {}) for kind in KINDS), ("qwen3", {"lora_rank": 4})]
+)
+def test_graphed_sampling_follows_the_weights(kind, tuning):
+    policy, _ = models(kind, **tuning)
+    engine, prompts = Engine(policy), PROMPTS * 30  # enough rows for the graph to shrink twice
+    for _ in range(2):
+        with engine.loaded():
+            found = Rollouts(policy, engine, Sampling(), 256).sample(
+                prompts,
+                range(len(prompts)),
+                24,
+                respond=lambda turn, going: {i: "sun a" for i in going if turn < i % 3},
+            )
+        recorded = torch.tensor([value for own in found for value in own.logprobs], device="cuda")
+        with torch.no_grad():
+            assert (recorded - logprobs(policy, found)).abs().mean() < 0.02  # against fp32
+            for parameter in policy.trainable().values():
+                parameter.add_(0.05 * torch.randn_like(parameter))
+    assert engine.graphs.latest is not None or kind in ("gemma2", "qwen3_moe")
+
+
+def test_a_reference_starts_at_the_policy():
+    (policy, _), rows = models("qwen3"), trajectories()
+    with policy.autocast():
+        assert torch.equal(logprobs(policy, rows), logprobs(policy.frozen(), rows))
