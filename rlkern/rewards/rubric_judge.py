@@ -27,11 +27,13 @@ _RATING = re.compile(r"[* ]*+(?:(?:rating|score)[*: ]*+)?([1-5])(?: ?/ ?5)?[*. ]
 class RubricJudgeConfig:
     judge: str = option(DEFAULT_MODEL, "a causal LM, module:function, or a model at --judge-url")
     judge_url: str | None = option(
-        None, f"an OpenAI-compatible server, ending in /v1; its key is read from {KEY_VARIABLE}"
+        None,
+        f"an OpenAI-compatible server, ending in /v1; its key is read from {KEY_VARIABLE}",
+        free=True,
     )
-    judge_timeout: float = option(60.0, "seconds to wait for the judge's server")
-    judge_retries: int = option(3, "further attempts after a judge call fails")
-    judge_workers: int = option(8, "requests that the judge's server gets at once")
+    judge_timeout: float = option(60.0, "seconds to wait for the judge's server", free=True)
+    judge_retries: int = option(3, "further attempts after a judge call fails", free=True)
+    judge_workers: int = option(8, "requests that the judge's server gets at once", free=True)
 
     def check(self) -> None:
         check_number("judge_timeout", self.judge_timeout, above=0)

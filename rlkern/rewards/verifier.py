@@ -1,6 +1,5 @@
 """Rates an explanation from 1 to 5, with a causal LM, a reward model or a Python function."""
 
-import pkgutil
 import re
 from collections.abc import Callable, Sequence
 from numbers import Real
@@ -19,7 +18,7 @@ from rlkern.models.head import find_head
 from rlkern.models.loading import pretrained, pretrained_model
 from rlkern.models.padding import pad
 from rlkern.models.text import defuse, encode_prompt
-from rlkern.options import InputError
+from rlkern.options import InputError, imported
 from rlkern.rewards.batching import map_rows
 
 Rate = Callable[[Sequence[str], Sequence[str]], Any]
@@ -122,12 +121,7 @@ class _RewardModel(_Model):
 
 def named_function(source: str, role: str) -> Callable[..., Any] | None:
     """The function, if `source` has the form `package.module:function`."""
-    if not re.fullmatch(r"[\w.]+:[\w.]+", source):
-        return None
-    try:
-        return pkgutil.resolve_name(source)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise InputError(f"cannot import the {role} {source!r}: {error}") from error
+    return imported(role, source) if re.fullmatch(r"[\w.]+:[\w.]+", source) else None
 
 
 def checked_ratings(ratings: Any, count: int, role: str, low: int, high: int) -> list[float]:

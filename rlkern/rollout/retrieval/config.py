@@ -18,15 +18,19 @@ _KINDS = ("bm25", "dense", "random", "http")
 @dataclass(frozen=True)
 class RetrievalConfig:
     corpus: str | None = option(None, "the passages to search, as rows of id and contents")
-    retriever_url: str | None = option(None, "a server with Search-R1's /retrieve protocol")
+    retriever_url: str | None = option(
+        None, "a server with Search-R1's /retrieve protocol", free=True
+    )
     retriever: str | None = option(
         None, "bm25, dense, random or http (default: http with --retriever-url, else bm25)"
     )
     eval_retriever: str | None = option(None, "the retriever to evaluate with (default: the same)")
     dense_model: str = option("intfloat/e5-small-v2", "the dense retriever's E5 model")
     top_k: int = option(3, "passages for each search")
-    retriever_timeout: float = option(30.0, "seconds to wait for the retrieval server")
-    retriever_retries: int = option(3, "further attempts after the retrieval server fails")
+    retriever_timeout: float = option(30.0, "seconds to wait for the retrieval server", free=True)
+    retriever_retries: int = option(
+        3, "further attempts after the retrieval server fails", free=True
+    )
 
     @property
     def retriever_kinds(self) -> tuple[str, str]:

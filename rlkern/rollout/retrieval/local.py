@@ -39,12 +39,8 @@ class DenseRetriever:
     """Exact inner-product search, with the prefixes that E5 was trained on."""
 
     def __init__(self, passages: Sequence[Passage], embed: Embedder) -> None:
-        try:
-            import faiss
-        except ModuleNotFoundError:
-            raise InputError(
-                "the dense retriever needs FAISS; in rlkern's folder, run: pip install '.[dense]'"
-            ) from None
+        import faiss  # an extra of its own
+
         vectors = embed([f"passage: {passage.contents}" for passage in passages]).numpy()
         self.passages, self.embed, self.index = passages, embed, faiss.IndexFlatIP(vectors.shape[1])
         self.index.add(vectors)
