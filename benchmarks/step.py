@@ -14,7 +14,7 @@ import tempfile
 import time
 import traceback
 from collections.abc import Iterator
-from contextlib import redirect_stdout
+from contextlib import nullcontext, redirect_stdout
 from dataclasses import asdict, dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -26,6 +26,7 @@ import transformers
 from accelerate.state import AcceleratorState
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+import rlkern
 from rlkern.kernels import resolve_device
 from rlkern.models.policy import Policy, compute_dtype
 from rlkern.models.tuning import Tuning
@@ -64,8 +65,8 @@ CASES = {
     "cpu-dpo": Case("SmolLM2-135M", "dpo", 8, 96, 96, 8, steps=2),
     "0.6b-grpo": Case("Qwen3-0.6B", "grpo", 64, 256, 256, 16, steps=2),
     "0.6b-dpo": Case("Qwen3-0.6B", "dpo", 64, 256, 256, 16),
-    "4b-grpo": Case("Qwen3-4B", "grpo", 64, 256, 256, 4, 16, steps=2),
-    "4b-dpo": Case("Qwen3-4B", "dpo", 32, 256, 256, 4, 16),
+    "4b-grpo": Case("Qwen3-4B", "grpo", 64, 256, 256, 8, 16, steps=2),
+    "4b-dpo": Case("Qwen3-4B", "dpo", 32, 256, 256, 8, 16),
 }
 
 
@@ -148,7 +149,9 @@ def ours(case: Case, device: torch.device, folder: str, *, liger: bool = False) 
     }
 
 
-def theirs(case: Case, device: torch.device, folder: str, **options: Any) -> dict[str, Any]:
+def theirs(
+    case: Case, device: torch.device, folder: str, *, patched: bool = False, **options: Any
+) -> dict[str, Any]:
     import peft
     import trl
     from datasets import Dataset
@@ -204,13 +207,15 @@ def theirs(case: Case, device: torch.device, folder: str, **options: Any) -> dic
             train_dataset=Dataset.from_dict(columns),
             **shared,
         )
-    trainer.train()
+    with rlkern.patch(trainer) if patched else nullcontext():
+        trainer.train()
     return {"seconds": median(b - a for a, b in pairwise(ends[1:]))}
 
 
 PROVIDERS = {
     "rlkern": (ours, {}),
     "trl": (theirs, {}),
+    "trl, patched": (theirs, {"patched": True}),
     "rlkern --liger": (ours, {"liger": True}),
     "trl, liger": (theirs, {"use_liger_kernel": True}),
     "trl, generate_batch": (theirs, {"use_transformers_continuous_batching": True}),

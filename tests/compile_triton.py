@@ -16,10 +16,20 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
+from rlkern.kernels.decoding import KeyValues, Rows
 from rlkern.kernels.encoder import Norm, Packing, Positions
 from rlkern.kernels.interface import Transform
 from rlkern.kernels.routes import CANDIDATE_TILES, DEFAULT_TILE
-from rlkern.kernels.triton import encoder, gathered, groups, policy, preference, product, rows
+from rlkern.kernels.triton import (
+    decoding,
+    encoder,
+    gathered,
+    groups,
+    policy,
+    preference,
+    product,
+    rows,
+)
 from rlkern.objectives.advantages import Shaping
 from rlkern.objectives.policy import PolicyBatch, PolicySettings
 from rlkern.objectives.preference import PreferenceBatch, PreferenceSettings
@@ -117,6 +127,15 @@ def launch_all(count, value):
         )
         norm = Norm(torch.empty(768), torch.empty(768), value)
         encoder.add_norm(torch.empty(count, 768), torch.empty(count, 768, dtype=dtype), norm)
+
+    for dtype, depth in ((torch.bfloat16, 64), (torch.bfloat16, 128), (torch.bfloat16, 256)):
+        q, k, pool = (
+            torch.empty(count, 16, depth),
+            torch.empty(count, 8, depth),
+            torch.empty(count, 8, depth, dtype=dtype),
+        )
+        table = Rows(torch.empty(count, count, dtype=torch.int32), ids, ids, ids)
+        decoding.attend(q, k, k.to(dtype), KeyValues(pool, pool), table, value)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,11 @@
 """The trainer's GPU paths: flash attention, the paged cache in CUDA graphs, and bf16 replicas."""
 
+from functools import partial
+
 import pytest
 import torch
 
-from rlkern.models.policy import Policy
+from rlkern.models.policy import Policy, whole
 from rlkern.models.tuning import Tuning
 from rlkern.rollout.rollouts import Rollouts
 from rlkern.rollout.sampler import Engine, Sampling
@@ -53,10 +55,32 @@ def test_graphed_sampling_follows_the_weights(kind, tuning):
             assert (recorded - logprobs(policy, found)).abs().mean() < 0.02  # against fp32
             for parameter in policy.trainable().values():
                 parameter.add_(0.05 * torch.randn_like(parameter))
-    assert engine.graphs.latest is not None or kind in ("gemma2", "qwen3_moe")
+    assert engine.graphs.latest is not None or kind not in ("llama", "qwen3")
 
 
 def test_a_reference_starts_at_the_policy():
     (policy, _), rows = models("qwen3"), trajectories()
     with policy.autocast():
         assert torch.equal(logprobs(policy, rows), logprobs(policy.frozen(), rows))
+
+
+@pytest.mark.parametrize("rank", [0, 4])
+def test_fsdp_with_16_bit_layers(rank, tmp_path):
+    torch.distributed.init_process_group(
+        "nccl", store=torch.distributed.HashStore(), rank=0, world_size=1
+    )
+    try:
+        grads = []
+        for fsdp in (False, True):
+            model = tiny.model("qwen3").to(torch.bfloat16 if rank else torch.float32)
+            policy = Policy(
+                model, tiny.tokenizer(), torch.device("cuda", 0), Tuning(rank, fsdp=fsdp)
+            )
+            with policy.autocast():
+                loss = policy.root(partial(logprobs, policy, trajectories())).sum()
+            loss.backward()
+            grads.append(torch.cat([whole(p.grad).flatten() for p in policy.trainable().values()]))
+            policy.save(policy.host_weights(True), tmp_path / str(fsdp))
+        assert error(*grads) < 2**-5
+    finally:
+        torch.distributed.destroy_process_group()

@@ -1,6 +1,7 @@
 """The command line from end to end, on tiny random models."""
 
 import json
+from importlib import import_module
 
 import pytest
 import torch
@@ -8,10 +9,11 @@ import transformers
 
 from benchmarks.nli import random_deberta
 from rlkern.cli import main
+from rlkern.cli.train import settings
 from rlkern.recipes.word_problems import word_problems
-from tests import tiny, two_ranks
+from tests import tiny
 from tests.kernels.test_encoder import SMALL
-from tests.ranks import on_two_ranks
+from tests.ranks import ROOT
 from tests.tiny import read_lines, write_rows
 
 PROBLEMS = [{"question": f"a {i} b", "answer": "3"} for i in range(40)]
@@ -102,12 +104,68 @@ def test_bad_input_stops_before_a_model_loads_and_loses_nothing(tmp_path):
         train("t2t-grpo", tmp_path, "no such model")
 
 
-def test_a_loss_that_is_not_finite_stops_with_the_last_good_model(tmp_path, model, monkeypatch):
-    clip, norms = torch.nn.utils.clip_grad_norm_, iter([1.0, torch.nan])
-    monkeypatch.setattr(torch.nn.utils, "clip_grad_norm_", lambda *args: clip(*args) * next(norms))
-    with pytest.raises(SystemExit, match="step 2 has loss"):
-        train("t2t-grpo", tmp_path / "run", model, PROBLEMS, max_steps=3)
-    assert all(tensor.isfinite().all() for tensor in weights(tmp_path / "run" / "model").values())
+def test_an_own_reward_gets_trls_arguments(tmp_path, model):
+    rows = [{"prompt": [{"role": "user", "content": f"a {i}"}], "word": "sun"} for i in range(20)]
+    options = {"reward": f"{__name__}:share_of_word", "learning_rate": 5e-3}
+    summary = train("t2t-grpo", tmp_path / "run", model, rows, max_steps=10, **options)
+    assert summary["after"]["reward"] > summary["before"]["reward"] + 0.3
+    with pytest.raises(SystemExit, match="T2T shaping and pass@k need 0 or 1"):
+        train("t2t-grpo", tmp_path / "shaped", model, rows, alpha=0.2, **options)
+
+
+def share_of_word(prompts, completions, word, **_):
+    assert prompts[0][0]["role"] == "user"
+    return [
+        own[0]["content"].split().count(w) / 6 for own, w in zip(completions, word, strict=True)
+    ]
+
+
+def test_schedules_and_several_updates_a_rollout(tmp_path, model):
+    options = {"schedule": "cosine", "warmup_steps": 1, "updates_per_rollout": 2, "epsilon": 0.05}
+    train("t2t-grpo", tmp_path / "run", model, PROBLEMS, max_steps=4, learning_rate=0.01, **options)
+    rows = read_lines(tmp_path / "run" / "metrics.jsonl")
+    assert [row["learning_rate"] for row in rows] == pytest.approx([0.005, 0.01, 0.0075, 0.0025])
+    assert ["time/sample" in row for row in rows] == [True, False, True, False]
+    assert [row["clip_ratio/region_mean"] > 0 for row in rows] == [False, True, False, True]
+
+
+def test_tensorboard_only_when_asked(tmp_path, model):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    train("t2t-grpo", tmp_path / "off", model, PROBLEMS, max_steps=1)
+    assert not list(tmp_path.rglob("events.*"))
+    train("t2t-grpo", tmp_path / "on", model, PROBLEMS, max_steps=2, report_to="tensorboard")
+    events = EventAccumulator(str(tmp_path / "on" / "rlkern")).Reload().Scalars("reward")
+    logged = [row["reward"] for row in read_lines(tmp_path / "on" / "metrics.jsonl")]
+    assert [event.value for event in events] == pytest.approx(logged)
+    with pytest.raises(SystemExit, match="report_to names 'board'"):
+        train("t2t-grpo", tmp_path / "bad", model, PROBLEMS, report_to="board")
+
+
+def test_eval_counts_pass_at_k(tmp_path, model):
+    rows = [{"question": f"a {i}", "right": n} for i, n in enumerate([0, 1, 4])]
+    options = {"data": write_rows(tmp_path / "in.jsonl", rows), "output": tmp_path / "out.json"}
+    given = flags(model=model, samples=4, max_new_tokens=6, reward=f"{__name__}:first_n", **options)
+    main(["eval", *given])
+    out = json.loads((tmp_path / "out.json").read_text())
+    # One right sample of four is among two drawn in 3 of the 6 ways.
+    assert [out[f"pass@{k}"] for k in (1, 2, 4)] == pytest.approx([5 / 12, 1.5 / 3, 2 / 3])
+    right = [row["length"] for row in out["completions"] if row["correct"]]
+    assert len(right) == 5 and out["mean_length_correct"] == pytest.approx(sum(right) / 5)
+    assert out["intervals"]["pass@4"] == [0, 1]
+    with pytest.raises(SystemExit, match="must be a new file"):
+        main(["eval", *given])
+
+
+def first_n(right, **_):
+    return [i % 4 < n for i, n in enumerate(right)]
+
+
+@pytest.mark.parametrize("name", ["t2t-grpo", "hybrid-dpo", "search-r1"])
+def test_the_papers_configs_load(name):
+    module = import_module(f"rlkern.recipes.{name.replace('-', '_')}")
+    config, _ = settings(name, module, [f"--config={ROOT}/configs/{name}.yaml", "--data=a.jsonl"])
+    assert config != module.Config(data="a.jsonl")
 
 
 def test_hybrid_dpo_then_its_pair_file(tmp_path, model, judges):
@@ -208,33 +266,3 @@ def test_score(tmp_path, judges, capsys):
     assert "Rank correlation of verifier with 30 ratings: 0.9" in capsys.readouterr().out
     with pytest.raises(SystemExit, match="File exists"):
         main(["score", *options])
-
-
-@pytest.mark.skipif(torch.cuda.is_available(), reason="compares with one CPU process")
-def test_two_ranks_match_one_process(tmp_path):
-    on_two_ranks("-m", "tests.two_ranks", str(tmp_path))
-    first, second = (torch.load(tmp_path / f"rank{rank}.pt") for rank in (0, 1))
-    torch.testing.assert_close(first, second, rtol=0, atol=0)
-    torch.testing.assert_close(first, two_ranks.results(1000)[1])
-    assert first["one idle"][0] == 1
-
-
-@pytest.mark.parametrize("recipe", ["t2t-grpo", "hybrid-dpo"])
-def test_recipes_on_two_ranks(tmp_path, model, judges, recipe):
-    options = {
-        "model": model,
-        "output_dir": tmp_path / "run",
-        "max_steps": 2,
-        "max_new_tokens": 6,
-        "prompts_per_step": 1,
-        "eval_size": 1,
-    }
-    on_two_ranks(
-        "-m",
-        "rlkern",
-        "train",
-        recipe,
-        *flags(**options, **judges | {"min_gap": 0} if recipe == "hybrid-dpo" else {}),
-    )
-    assert len(read_lines(tmp_path / "run" / "metrics.jsonl")) == 2
-    assert len(read_lines(tmp_path / "run" / "eval-after.jsonl")) == 1

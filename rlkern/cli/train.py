@@ -57,4 +57,7 @@ def main(argv: Sequence[str]) -> None:
     from rlkern.train.run import Run
 
     with Run(name, config, resume=resume) as run:
-        train(run, module.Recipe(run, config))
+        if run.finished:
+            run.say(f"The run is finished. To train on, give --model {run.folder / 'model'}")
+        else:
+            train(run, module.Recipe(run, config))

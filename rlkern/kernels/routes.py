@@ -15,11 +15,11 @@ from typing import Any, NamedTuple
 from rlkern.kernels.interface import Tile
 from rlkern.options import InputError
 
-DEFAULT_TILE = Tile(128, 128, 64, 8, 3)
+DEFAULT_TILE = Tile(128, 128, 64, 8, 4)
 # What the GPU check tries. Tiles of 128 x 256 spill registers.
 CANDIDATE_TILES = (
     DEFAULT_TILE,
-    Tile(128, 128, 64, 8, 4),
+    Tile(128, 128, 64, 8, 3),
     Tile(128, 128, 128, 8, 3),
     Tile(128, 128, 32, 8, 5),
     Tile(64, 128, 64, 4, 4),

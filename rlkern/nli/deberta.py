@@ -144,6 +144,11 @@ class PackedDeberta:
         assert self.conv is not None
         gap, count = self.conv.conv.padding[0], len(positions)
         rows = torch.arange(count, device=self.device) + gap * (positions == 0).cumsum(0)
-        spaced = embedded.new_zeros(count * (gap + 1) + 1, embedded.shape[1])
-        convolved = self.conv.conv(spaced.index_copy_(0, rows, embedded).T[None])[0].T[rows]
+        spaced = embedded.new_zeros(count * (gap + 1) + gap, embedded.shape[1])
+        spaced.index_copy_(0, rows, embedded)
+        # As a product, since a GPU runs an fp32 convolution in TF32 by default.
+        conv, taps = self.conv.conv, torch.arange(-gap, gap + 1, device=self.device)
+        windows = spaced[rows[:, None] + taps].mT.reshape(count, conv.groups, -1)
+        weight = conv.weight.view(conv.groups, -1, windows.shape[2])
+        convolved = torch.einsum("ngi,goi->ngo", windows, weight).flatten(1) + conv.bias
         return self.conv.LayerNorm(hidden + ACT2FN[self.conv.conv_act](convolved))

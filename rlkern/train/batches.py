@@ -12,7 +12,7 @@ from rlkern.models.prefixes import Prefixes, Tokens
 from rlkern.rollout.trajectory import Trajectory
 
 _CPU_TOKENS = 1024
-_ACTIVATION_SHARE = 0.2  # of a GPU's memory
+_ACTIVATION_SHARE = 0.5  # of the GPU memory that weights, gradients and AdamW leave
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,10 @@ def default_budget(policy: Policy) -> int:
     layer = 64 * hidden + 12 * (getattr(config, "intermediate_size", None) or 4 * hidden)
     token = layer + 4 * hidden * layers if policy.tuning.gradient_checkpointing else layer * layers
     memory = torch.cuda.get_device_properties(policy.device).total_memory
-    return min(16384, int(_ACTIVATION_SHARE * memory / token))
+    shards = torch.distributed.get_world_size() if policy.tuning.fsdp else 1
+    for weight in policy.model.parameters():  # a trained one may have a 16-bit reference too
+        memory -= weight.numel() * (2 + 16 / shards if weight.requires_grad else weight.itemsize)
+    return max(512, min(16384, int(_ACTIVATION_SHARE * memory / token)))
 
 
 def micro_batches(units: Sequence[Unit], tokens: int, packs_to: float) -> Iterator[list[Unit]]:

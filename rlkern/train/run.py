@@ -38,6 +38,7 @@ class Run(Job):
         self.folder = Path(config.output_dir or stamped)
         self.accelerator.project_configuration.logging_dir = str(self.folder)
         self.record = self.lead(lambda: self._existing(resume), self.folder)
+        self.finished = self.lead((self.folder / "summary.json").exists, self.folder)
 
     def __enter__(self) -> Self:
         return self
@@ -59,17 +60,11 @@ class Run(Job):
                 hint = ", or --resume" if (folder / "run.json").exists() else ""
                 raise InputError(f"output_dir {folder} is in use; give a new or empty folder{hint}")
             return None
-        if (folder / "summary.json").exists():
-            raise InputError(
-                f"the run in {folder} is finished; to train on, give --model {folder / 'model'}"
-            )
-        if record["format"] == 1:
+        if record["format"] == 1 and not (folder / "summary.json").exists():
             raise InputError(
                 f"{folder} has format 1, which has no checkpoints; start a new run from its model"
             )
-        if record["recipe"] != self.name:
-            raise InputError(f"{folder} holds a {record['recipe']} run, not {self.name}")
-        for field in fields(self.config):
+        for field in fields(self.config) if record["format"] > 1 else ():
             was, now = (
                 record["config"].get(field.name, field.default),
                 getattr(self.config, field.name),

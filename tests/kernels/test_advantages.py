@@ -88,3 +88,23 @@ def test_an_all_wrong_group_is_not_pushed_into_the_budget(backend):
         torch.zeros(3), [10, 30, 48], [0] * 3, max_length=48, backend=backend
     )
     assert out.advantages.argsort().tolist() == [2, 0, 1]
+
+
+@pytest.mark.parametrize(
+    ("ablation", "expected"),
+    [
+        (None, [0.975, 0.03, 0.12, 0]),
+        ("no-thinning", [1, 0.03, 0.12, 0]),
+        ("no-thickening", [0.975, 0, 0, 0]),
+        ("no-pass-rate", [0.9, 0.04, 0.16, 0]),
+    ],
+)
+def test_t2t_ablations(backend, ablation, expected):
+    correct, lengths = torch.tensor([1, 0, 0, 1]), torch.tensor([5, 2, 8, 10])  # the last is cut
+    shaped = rlkern.t2t_advantages(
+        correct, lengths, [0] * 4, max_length=10, ablation=ablation, backend=backend
+    )
+    assert shaped.rewards.tolist() == pytest.approx(expected)
+    assert shaped.advantages.tolist() == pytest.approx(
+        plain_advantages(expected, [0] * 4, "group"), abs=1e-5
+    )

@@ -21,6 +21,7 @@ ARCHITECTURES = {
     "v3": {},
     "v2": {"conv_kernel_size": 3, "conv_act": "gelu", "share_att_key": False, "type_vocab_size": 2},
     "one layer and a convolution": {"conv_kernel_size": 5, "num_hidden_layers": 1},
+    "grouped convolution": {"conv_kernel_size": 3, "conv_groups": 4},
     "no buckets": {"position_buckets": -1, "max_relative_positions": 20, "pos_att_type": ["c2p"]},
     "absolute": {"relative_attention": False, "position_biased_input": True, "embedding_size": 24},
 }

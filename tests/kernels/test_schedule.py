@@ -9,7 +9,7 @@ from tests import oracle
 from tests.oracle import Watch, assert_near, batch, budget, doubles, with_grads
 
 LOSSES = {
-    "grpo": lambda *a, **k: rlkern.grpo_loss(*a, torch.ones(4), **k),
+    "grpo": lambda *a, **k: rlkern.grpo_loss(*a, torch.ones(4, device=a[0].device), **k),
     "entropy bonus": lambda *a, **k: rlkern.grpo_loss(*a, torch.ones(4), entropy_coef=0.1, **k),
     "gspo": lambda *a, **k: rlkern.grpo_loss(
         *a, torch.ones(4), importance_sampling_level="sequence", **k

@@ -21,7 +21,7 @@ def _dot(a, b, WIDEN: tl.constexpr):  # type: ignore[no-untyped-def]
     return tl.dot(a, b, input_precision="ieee")
 
 
-@triton.jit(do_not_specialize=["width"])
+@triton.jit(do_not_specialize=["width", "lines_ptr", "positions_ptr"])
 def _attend_kernel(
     q_ptr: tl.tensor,
     k_ptr: tl.tensor,
