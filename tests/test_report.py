@@ -182,7 +182,7 @@ def test_each_stage_counts_its_own_steps(tmp_path):
 @given(st.lists(st.floats(allow_nan=False, allow_infinity=False, width=32), min_size=1))
 def test_any_line_fits_its_chart(values):
     series = Series(array("d", range(1, len(values) + 1)), array("d", values))
-    chart = charts.chart("", [(0, False, series)])
+    chart = charts.chart("", {0: series})
     for point in f"{chart.lines[0].logged} {chart.lines[0].trend}".split():
         x, y = map(float, point.split(","))
         assert charts.LEFT <= x <= charts.RIGHT and charts.TOP <= y <= charts.BOTTOM

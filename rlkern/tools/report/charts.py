@@ -2,7 +2,7 @@
 
 import math
 from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import pairwise
 from statistics import fmean
@@ -18,7 +18,6 @@ Points = list[tuple[float, float]]
 @dataclass(frozen=True)
 class Line:
     run: int
-    dashed: bool
     logged: str  # each as the `points` of a polyline
     trend: str
 
@@ -85,19 +84,16 @@ def _value_axis(low: float, high: float) -> _Axis:
     return _Axis(low - margin, high + margin, BOTTOM, TOP)
 
 
-def chart(title: str, curves: Sequence[tuple[int, bool, Series]]) -> Chart:
-    """`curves` holds the run's index, whether to dash the line, and the series."""
-    thinned = [thin(series) for _, _, series in curves]
-    values = [value for points in thinned for _, value in points]
-    across = _Axis(0, max(max(series.steps) for _, _, series in curves), LEFT, RIGHT)
+def chart(title: str, curves: Mapping[int, Series]) -> Chart:
+    """`curves` is by the run's index."""
+    thinned = {run: thin(series) for run, series in curves.items()}
+    values = [value for points in thinned.values() for _, value in points]
+    across = _Axis(0, max(max(series.steps) for series in curves.values()), LEFT, RIGHT)
     down = _value_axis(min(values), max(values))
 
     def drawn(points: Points) -> str:
         # The first point is given twice, so that a line of one point shows as a dot.
         return " ".join(f"{across.place(x):g},{down.place(y):g}" for x, y in points[:1] + points)
 
-    lines = [
-        Line(run, dashed, drawn(points), drawn(_trend(points)))
-        for (run, dashed, _), points in zip(curves, thinned, strict=True)
-    ]
+    lines = [Line(run, drawn(points), drawn(_trend(points))) for run, points in thinned.items()]
     return Chart(title, lines, across.ticks(least_gap=1), down.ticks())

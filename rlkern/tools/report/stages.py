@@ -6,16 +6,14 @@ from dataclasses import dataclass
 from rlkern.tools.report.charts import Chart, chart
 from rlkern.tools.report.runs import RunFolder, Series
 
-_RIGHT, _WRONG = "completions/mean_length_correct", "completions/mean_length_wrong"
-_LENGTHS = "Length: right (solid), wrong (dashed)"
 _TITLES = {
     "reward": "Reward",
     "accuracy": "Accuracy",
     "exact_match": "Exact match",
-    _RIGHT: _LENGTHS,
-    _WRONG: _LENGTHS,
-    "completions/mean_length": "Length in tokens",
     "entropy": "Entropy",
+    "completions/mean_length": "Length in tokens",
+    "completions/mean_length_correct": "Length of right answers",
+    "completions/mean_length_wrong": "Length of wrong answers",
     "kl": "KL to the reference",
     "loss": "Loss",
     "grad_norm": "Gradient norm",
@@ -34,13 +32,8 @@ class Stage:
 
 
 def _charts(logs: Logs, names: Sequence[str]) -> list[Chart]:
-    curves: dict[str, list[tuple[int, bool, Series]]] = {}
-    for name in names:
-        for run, log in logs.items():
-            if name in log:
-                title = _TITLES.get(name, name)
-                curves.setdefault(title, []).append((run, name == _WRONG, log[name]))
-    return [chart(title, own) for title, own in curves.items()]
+    curves = {name: {run: log[name] for run, log in logs.items() if name in log} for name in names}
+    return [chart(_TITLES.get(name, name), own) for name, own in curves.items() if own]
 
 
 def _seconds(log: Mapping[str, Series], phases: Sequence[str]) -> list[float]:
