@@ -134,9 +134,10 @@ def main() -> None:
         command = [sys.executable, "-m", "benchmarks.gpu_check", "--rows", rows]
         record(name, run(command, min(seconds, end - time.monotonic())))
         failed |= parts[name]["status"] == "failed"
-    if "routes" in parts:
-        print("For rlkern/kernels/routes.json, if the tests passed:")
-        print(json.dumps({report["device"]: parts["routes"]["rows"]}))
+        if name == "routes" and parts[name]["rows"]:  # the later parts follow what it measured
+            table = args.output.with_name(f"{args.output.stem}-routes.json").resolve()
+            table.write_text(json.dumps({report["device"]: parts[name]["rows"]}, indent=1) + "\n")
+            os.environ["RLKERN_ROUTES"] = str(table)
     sys.exit(int(failed))
 
 

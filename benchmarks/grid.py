@@ -21,13 +21,14 @@ PEERS = ["eager", "torch.compile", "trl", "liger", "liger-op", "verl"]
 
 def gpu_cases() -> Iterator[tuple[Case, list[str]]]:
     """The cells without a compiling peer come first, since the GPU check has a deadline."""
-    quick = [*OURS, "rlkern:cuda", "rlkern:triton-product", "trl"]
+    quick = [*OURS, "trl"]
     for hidden, vocab, softcap in GPU_HEADS:
-        for tokens in (8192, 2048, 32768, 64):
-            for options in ({}, {"frozen": True}, {"loss": "dpo"}):
-                yield Case(tokens, hidden, vocab, softcap=softcap, **options), quick  # type: ignore[arg-type]
+        for options in ({}, {"frozen": True}, {"loss": "dpo"}):
+            yield Case(8192, hidden, vocab, softcap=softcap, **options), quick  # type: ignore[arg-type]
+        for tokens in (64, 2048, 32768):
+            yield Case(tokens, hidden, vocab, softcap=softcap), quick
     yield Case(8192, 4096, 151936, zero_advantage=0.5), quick
-    yield Case(8192, 4096, 151936, support=64), [*OURS, "trl"]
+    yield Case(8192, 4096, 151936, support=64), quick
     yield Case(5000, 1600, 50257), quick
     yield Case(8192, 4096, 151936), OURS + PEERS
     yield Case(8192, 4096, 151936, "dpo", masked=0.5), OURS + PEERS
@@ -53,7 +54,9 @@ def cpu_cases() -> Iterator[tuple[Case, list[str]]]:
 
 def head_rows(device: torch.device) -> Iterator[dict[str, Any]]:
     for case, names in gpu_cases() if device.type == "cuda" else cpu_cases():
-        results = run_case(case, device, names, 3 if len(names) > len(OURS) else 5)
+        results = run_case(
+            case, device, names, 3 if len(names) > len(OURS) and device.type == "cpu" else 5
+        )
         print(f"\n{case}\n{table(results)}", file=sys.stderr, flush=True)
         yield {"case": asdict(case), "results": results}
 

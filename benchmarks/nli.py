@@ -27,6 +27,7 @@ from rlkern.train.data import read_rows
 
 MODEL = "cross-encoder/nli-deberta-v3-small"
 Pairs = list[tuple[str, str]]
+FLASH_LENGTHS = [32, 64, 128, 256, 512]
 WORDS = [f"w{i}" for i in range(200)]
 
 
@@ -89,7 +90,7 @@ def stock(
     model.to(device).eval()
     if flash:
         import_module("disentangled_flash").optimize_deberta(
-            model.deberta, sequence_lengths=[64, 128, 384, 512]
+            model.deberta, sequence_lengths=FLASH_LENGTHS
         )
 
     @torch.no_grad()
@@ -102,7 +103,12 @@ def stock(
         parts = []
         for rows in order.split(32):
             batch = {key: [values[i] for i in rows.tolist()] for key, values in encoded.items()}
-            parts.append(model(**tokenizer.pad(batch, return_tensors="pt").to(device)).logits)
+            width = max(map(len, batch["input_ids"]))
+            if flash:  # it runs only the lengths that it was prepared for
+                width = min(length for length in FLASH_LENGTHS if length >= width)
+                model.deberta.encoder.activate_shape(width)
+            padded = tokenizer.pad(batch, "max_length", width, return_tensors="pt")
+            parts.append(model(**padded.to(device)).logits)
         return torch.cat(parts).float().softmax(1).cpu()[order.argsort()]
 
     return score

@@ -62,4 +62,4 @@ def measure(case: Case, device: torch.device, row_backends: tuple[str, ...]) -> 
 
 def route_rows(device: torch.device) -> Iterator[dict[str, Any]]:
     for hidden, vocab, softcap in GPU_HEADS:
-        yield measure(Case(2048, hidden, vocab, softcap=softcap), device, ("triton", "cuda"))
+        yield measure(Case(4096, hidden, vocab, softcap=softcap), device, ("triton", "cuda"))

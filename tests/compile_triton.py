@@ -29,6 +29,7 @@ from rlkern.kernels.triton import (
     preference,
     product,
     rows,
+    scaling,
 )
 from rlkern.objectives.advantages import Shaping
 from rlkern.objectives.policy import PolicyBatch, PolicySettings
@@ -96,8 +97,9 @@ def launch_all(count, value):
         block = out.view(torch.float16) if form == "logits" else out
         product.score(hidden, weight, bias, ids, floats, transform, block, form, DEFAULT_TILE)
     rows.gradient(out.view(torch.float16), ids, floats, plain, stats, floats, floats, out)
-    for tile in CANDIDATE_TILES:
+    for tile in CANDIDATE_TILES if TARGET.arch >= 90 else ():
         product.score(hidden, weight, None, ids, floats, plain, out, "factored", tile)
+    scaling.scale_into(torch.empty(count, 64), floats.sum(), hidden[:, :64].contiguous())
     gathered.dots(hidden, weight, torch.zeros(count, count, dtype=torch.long))
     gathered.bag_sums(weight, ids.clone(), floats, ids.clone(), torch.bfloat16)
 

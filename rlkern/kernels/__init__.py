@@ -10,7 +10,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from rlkern.kernels import decoding, encoder, gathered, reference, routes
+from rlkern.kernels import decoding, encoder, gathered, products, reference, routes
 from rlkern.kernels.interface import RowKernels, Tile
 from rlkern.kernels.native import CpuDecoding, NativeKernels
 from rlkern.objectives import advantages as groups
@@ -32,6 +32,7 @@ class Backend:
     gathered: ModuleType = gathered
     encoder: ModuleType = encoder
     decoding: Any = decoding
+    scale_into: Callable[[Tensor, Tensor, Tensor], Tensor] = products.scale_into
     token_terms: Callable[..., policy.TokenTerms] = policy.token_terms
     pair_terms: Callable[..., preference.PairTerms] = preference.pair_terms
     advantages: Callable[..., Tensor] = groups.advantages
@@ -61,6 +62,7 @@ def _load(name: str, tile: Tile = routes.DEFAULT_TILE) -> Backend | str:
         triton.gathered,
         triton.encoder,
         triton.decoding,
+        triton.scaling.scale_into,
         triton.policy.token_terms,
         triton.preference.pair_terms,
         triton.groups.advantages,

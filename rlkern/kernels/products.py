@@ -73,3 +73,10 @@ def project_back(logits: Tensor, weight: Tensor, out: Tensor) -> None:
     """out = logits weight."""
     for rows, block in _blocks(weight, logits.dtype):
         multiply(logits[:, rows], block, out, add=bool(rows.start))
+
+
+def scale_into(total: Tensor, scale: Tensor, out: Tensor) -> Tensor:
+    """out = total * scale, rounded once. This uses `total` up."""
+    if total.is_cpu:  # there, a mixed `out=` makes a temporary
+        return out.copy_(total.mul_(scale))
+    return torch.mul(total, scale, out=out)

@@ -32,10 +32,18 @@ def _layers(model: Any) -> list[nn.Module]:
     return layers
 
 
+def _adapted(layer: Any, x: Tensor) -> Tensor:
+    """PEFT's layer without its passes to widen the input, scale the update and add it."""
+    rows = x.flatten(0, -2)
+    out, low = layer.base_layer(rows), layer.lora_A["default"](rows)
+    up = layer.lora_B["default"].weight.to(out.dtype)
+    return out.addmm_(low, up.T, alpha=layer.scaling["default"]).unflatten(0, x.shape[:-1])
+
+
 def add_lora(model: Any, tuning: Tuning) -> Any:
     """Adapts every linear layer but the head, in place, and returns PEFT's wrapper."""
     from peft import LoraConfig, get_peft_model
-    from peft.tuners.lora import LoraLayer
+    from peft.tuners.lora import Linear
 
     config = LoraConfig(
         r=tuning.lora_rank,
@@ -47,9 +55,8 @@ def add_lora(model: Any, tuning: Tuning) -> Any:
         torch.default_generator.manual_seed(tuning.seed)  # every process starts alike
         adapted = get_peft_model(model, config).eval()
     for module in model.modules():
-        if isinstance(module, LoraLayer):
-            # Or each input would be widened to fp32, only for autocast to narrow it again.
-            module.cast_input_dtype_enabled = False
+        if type(module) is Linear:
+            module.forward = MethodType(_adapted, module)  # type: ignore[method-assign]
     return adapted
 
 

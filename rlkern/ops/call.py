@@ -48,7 +48,10 @@ def _compute_dtype(tensor: Tensor) -> torch.dtype:
 def _default_budget(weight: Tensor, shard: Shard | None) -> int:
     """Room for 2,048 rows on a GPU and 1,024 on a CPU. With fewer, updating dW is memory-bound."""
     columns = shard.widest if shard else weight.shape[0]
-    return 1 << 28 if weight.is_cpu and columns < 65000 else 1 << 30
+    if weight.is_cpu:
+        return 1 << 28 if columns < 65000 else 1 << 30
+    # A second chunk would bring an fp32 sum of dW, so a first one of that size costs no memory.
+    return max(1 << 30, 4 * (columns + -columns % 64) * weight.shape[1])
 
 
 def prepare(

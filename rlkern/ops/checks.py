@@ -72,7 +72,7 @@ def mask_faults(name: str, mask: Tensor) -> list[Fault]:
 
 
 def token_faults(targets: Tensor, mask: Tensor | None, scored: Tensor, vocab: int) -> list[Fault]:
-    outside = scored & ((targets < 0) | (targets >= vocab))
+    outside = scored & (targets != targets.clamp(0, vocab - 1))
     faults = [Fault(outside, targets, "targets", "must be an id in the vocabulary, or -100")]
     return faults if mask is None else faults + mask_faults("mask", mask)
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from rlkern.kernels import Backend
 from rlkern.kernels.native import large_empty
 from rlkern.ops.call import Inputs
 
@@ -12,7 +13,10 @@ Needs = Sequence[bool]  # whether hidden, weight and bias need a gradient
 
 
 class Gradients:
-    def __init__(self, inputs: Inputs, needs: Needs, dtypes: Sequence[torch.dtype]) -> None:
+    def __init__(
+        self, inputs: Inputs, needs: Needs, dtypes: Sequence[torch.dtype], backend: Backend
+    ) -> None:
+        self.backend = backend
         self.dtypes = [None if tensor is None else tensor.dtype for tensor in inputs]
         self.hidden, self.weight, self.bias = (
             large_empty(tensor, tensor.shape, dtype) if tensor is not None and needed else None
@@ -29,11 +33,7 @@ class Gradients:
 
         def finished(total: Tensor, dtype: torch.dtype) -> Tensor:
             out = total if total.dtype == dtype else large_empty(total, total.shape, dtype)
-            if scale is None:
-                return out.copy_(total)
-            if total.is_cpu:  # there, a mixed `out=` makes a temporary
-                return out.copy_(total.mul_(scale))
-            return torch.mul(total, scale, out=out)
+            return out.copy_(total) if scale is None else self.backend.scale_into(total, scale, out)
 
         return [
             None if total is None or dtype is None else finished(total, dtype)

@@ -59,9 +59,15 @@ def make_plan(call: Call, vocab: int, capacity: int, *, balance: bool) -> Plan:
     live = scored if call.live is None else scored & _by_unit(call.live, call.unit)
     sizes = []
     if call.unit in ("sequence", "pair"):
-        live = scored & live.any(1, keepdim=True)
+        live = scored if live is scored else scored & live.any(1, keepdim=True)
         sizes = [live.sum(1)]
-    count, live_count, *units = read_checked(faults, scored.sum(), live.sum(), *sizes)
+    # A GPU stands idle until the first product, so everything is counted in one reduction.
+    flags = [flag.reshape(-1) for flag in (scored, live, *(fault.where for fault in faults))]
+    counts = torch.stack(flags).sum(1)
+    count, live_count, *rest = (torch.cat([counts, *sizes]) if sizes else counts).tolist()
+    if any(rest[: len(faults)]):
+        read_checked(faults)
+    units = rest[len(faults) :]
 
     order = None
     if live_count < total or call.unit == "pair":

@@ -80,7 +80,7 @@ class Sweep:
         hidden, weight, _ = self.inputs
         direct = final and terms <= 1
         dtypes = (hidden.dtype if final else self.wide, weight.dtype if direct else self.wide)
-        grads = Gradients(self.inputs, needs, (*dtypes, self.wide))
+        grads = Gradients(self.inputs, needs, (*dtypes, self.wide), self.backend)
         if grads.hidden is not None and self.plan.live < len(hidden):
             grads.hidden.zero_()
         return grads

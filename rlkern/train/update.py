@@ -21,6 +21,7 @@ _FILLER = Unit((Trajectory((0,)).wrote((0,), "", "eos"),), 0)
 
 def split(run: Run, units: Sequence[Unit]) -> Iterator[list[Unit]]:
     tokens = run.config.micro_batch_tokens or default_budget(run.policy)
+    tokens *= 1 if torch.is_grad_enabled() else 4  # no layer keeps its activations
     return micro_batches(units, tokens, run.policy.packs_to)
 
 

@@ -13,6 +13,17 @@ from rlkern.kernels.triton import (
     preference,
     product,
     rows,
+    scaling,
 )
 
-__all__ = ["decoding", "encoder", "gathered", "groups", "policy", "preference", "product", "rows"]
+__all__ = [
+    "decoding",
+    "encoder",
+    "gathered",
+    "groups",
+    "policy",
+    "preference",
+    "product",
+    "rows",
+    "scaling",
+]

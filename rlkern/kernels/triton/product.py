@@ -22,6 +22,7 @@ from rlkern.kernels.triton.rows import FLOOR, bits, finish, store_stats, store_t
 
 GAP = tl.constexpr(64.0)  # bits; larger than the row kernel's, because a second run costs more
 GROUP = tl.constexpr(16)  # row tiles that run side by side, and so share a tile of W in L2
+REPEATS = tl.constexpr(16)  # tiles for each program of the second run
 
 
 @triton.jit
@@ -61,6 +62,82 @@ def _accumulate(
     return total
 
 
+@triton.jit
+def _exponentiate(
+    logits: tl.tensor,
+    rows: tl.tensor,
+    first: tl.tensor,
+    head: tl.tuple,
+    CAPPED: tl.constexpr,
+    FORM: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Stores the columns from `first` on, and returns their three partial results a row."""
+    targets, bias, shifts, out, out_stride, count, vocab, inner, outer = head
+    columns, inside = first + tl.arange(0, logits.shape[1]), rows < count
+    if bias is not None:
+        logits += tl.load(bias + columns, mask=columns < vocab, other=0.0).to(tl.float32)[None, :]
+    # The bound is the padded stride, not `vocab`, so that an odd vocabulary keeps wide stores.
+    out_at = out + rows.to(tl.int64)[:, None] * out_stride + columns[None, :]
+    stored = inside[:, None] & (columns < out_stride)[None, :]
+    if FORM == "logits":
+        tl.store(out_at, logits, mask=stored)
+
+    target = tl.load(targets + rows, mask=inside, other=-1).to(tl.int32)
+    end = tl.where(target < 0, 0, vocab)
+    level, _slope = softcap(logits, inner, CAPPED)
+    counted = (columns[None, :] < end[:, None]) & (columns[None, :] != target[:, None])
+    level = tl.where(counted, level, float("-inf"))
+    exponent = bits(level, tl.load(shifts + rows, mask=inside, other=0.0)[:, None], outer)
+    e = tl.exp2(exponent)
+    partial = tl.sum(e, 1), tl.sum(e * exponent, 1), tl.max(level, 1)
+    if FORM == "factored":
+        if CAPPED:  # from the level, since keeping the slope alive would spill registers
+            e *= tl.maximum(1.0 - level * level, 0.0)
+        tl.store(out_at, e, mask=stored)
+    return partial
+
+
+@triton.jit
+def _halves(tile: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    return tl.split(tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1))
+
+
+@triton.jit
+def _tile(
+    row: tl.tensor,
+    tile: tl.tensor,
+    hidden: tl.tensor,
+    weight: tl.tensor,
+    partials: tl.tensor,
+    head: tl.tuple,
+    WIDTH: tl.constexpr,
+    CAPPED: tl.constexpr,
+    FORM: tl.constexpr,
+    DESCRIPTORS: tl.constexpr,
+    UPCAST: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+    BK: tl.constexpr,
+) -> None:
+    count, vocab, column, rows = head[5], head[6], tile * BN, row + tl.arange(0, BM)
+    logits = _accumulate(
+        hidden, weight, row, column, count, vocab, WIDTH, DESCRIPTORS, UPCAST, BM, BN, BK
+    )
+    # A quarter at a time, since the accumulator leaves few registers for temporaries.
+    left, right = _halves(logits)
+    parts = _halves(left) + _halves(right)
+    rest, weighted = tl.zeros((BM,), tl.float32), tl.zeros((BM,), tl.float32)
+    top = tl.full((BM,), float("-inf"), tl.float32)
+    for i in tl.static_range(4):
+        own = _exponentiate(parts[i], rows, column + i * (BN // 4), head, CAPPED, FORM)
+        rest, weighted, top = rest + own[0], weighted + own[1], tl.maximum(top, own[2])
+    tiles = tl.cdiv(vocab, BN)
+    at = partials + rows.to(tl.int64) * 3 * tiles + tile
+    tl.store(at, rest, mask=rows < count)
+    tl.store(at + tiles, weighted, mask=rows < count)
+    tl.store(at + 2 * tiles, top, mask=rows < count)
+
+
 @triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["targets"])
 def product_kernel(
     targets: tl.tensor,
@@ -85,43 +162,37 @@ def product_kernel(
     BN: tl.constexpr,
     BK: tl.constexpr,
 ) -> None:
-    tiles = tl.cdiv(vocab, BN)
-    first = tl.program_id(0) // (GROUP * tiles) * GROUP
-    within = tl.program_id(0) % (GROUP * tiles)
+    head = (targets, bias, shifts, out, out_stride, count, vocab, inner, outer)
+    tiles, program = tl.cdiv(vocab, BN), tl.program_id(0)
+    # The second run has few programs with many tiles each, since nearly always they return at once.
+    STEPS: tl.constexpr = 1 if again is None else REPEATS
+    spans = tl.cdiv(tiles, STEPS)
+    first, within = program // (GROUP * spans) * GROUP, program % (GROUP * spans)
     height = tl.minimum(tl.cdiv(count, BM) - first, GROUP)
-    row, tile = (first + within % height) * BM, within // height
-    rows, columns = row + tl.arange(0, BM), tile * BN + tl.arange(0, BN)
-    inside = rows < count
-    if again is not None:  # noqa: SIM102  (the outer test is made at compile time)
-        if tl.max(tl.load(again + rows, mask=inside, other=0), 0) == 0:
+    row = (first + within % height) * BM
+    if again is not None:
+        rows = row + tl.arange(0, BM)
+        if tl.max(tl.load(again + rows, mask=rows < count, other=0), 0) == 0:
             return
-
-    logits = _accumulate(
-        hidden, weight, row, tile * BN, count, vocab, WIDTH, DESCRIPTORS, UPCAST, BM, BN, BK
-    )
-    if bias is not None:
-        logits += tl.load(bias + columns, mask=columns < vocab, other=0.0).to(tl.float32)[None, :]
-    # The bound is the padded stride, not `vocab`, so that an odd vocabulary keeps wide stores.
-    out_at = out + rows.to(tl.int64)[:, None] * out_stride + columns[None, :]
-    stored = inside[:, None] & (columns < out_stride)[None, :]
-    if FORM == "logits":
-        tl.store(out_at, logits, mask=stored)
-
-    target = tl.load(targets + rows, mask=inside, other=-1).to(tl.int32)
-    end = tl.where(target < 0, 0, vocab)
-    level, _slope = softcap(logits, inner, CAPPED)
-    counted = (columns[None, :] < end[:, None]) & (columns[None, :] != target[:, None])
-    level = tl.where(counted, level, float("-inf"))
-    exponent = bits(level, tl.load(shifts + rows, mask=inside, other=0.0)[:, None], outer)
-    e = tl.exp2(exponent)
-    at = partials + rows.to(tl.int64) * 3 * tiles + tile
-    tl.store(at, tl.sum(e, 1), mask=inside)
-    tl.store(at + tiles, tl.sum(e * exponent, 1), mask=inside)
-    tl.store(at + 2 * tiles, tl.max(level, 1), mask=inside)
-    if FORM == "factored":
-        if CAPPED:  # from the level, since keeping the slope alive would spill registers
-            e *= tl.maximum(1.0 - level * level, 0.0)
-        tl.store(out_at, e, mask=stored)
+    for step in tl.range(STEPS, num_stages=1, disable_licm=True):
+        tile = within // height * STEPS + step
+        if tile < tiles:
+            _tile(
+                row,
+                tile,
+                hidden,
+                weight,
+                partials,
+                head,
+                WIDTH,
+                CAPPED,
+                FORM,
+                DESCRIPTORS,
+                UPCAST,
+                BM,
+                BN,
+                BK,
+            )
 
 
 @triton.jit(do_not_specialize_on_alignment=["targets"])
@@ -206,7 +277,8 @@ def score(
     for only in (None, again):
         launch(
             product_kernel,
-            triton.cdiv(count, tile.rows) * tiles,
+            triton.cdiv(count, tile.rows)
+            * triton.cdiv(tiles, 1 if only is None else REPEATS.value),
             *(targets, *operands, bias, shifts, only, out, out.stride(0), partials),
             *(count, vocab, *transform),
             WIDTH=width,
