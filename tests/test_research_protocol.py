@@ -95,9 +95,10 @@ def test_waves_and_citations():
     }
 
 
-def test_a_missing_node_ends_the_episode_and_keeps_the_rest():
+def test_a_missing_node_is_asked_for_while_there_is_progress():
     episode = Answering("Q", planned(DRAFT, review())[0])
-    assert episode.respond("A:\nB: one") is None
+    assert episode.respond("A:\nB: one") == "A (from S): n. Cover: a; b"
+    assert episode.respond("B: again") is None
     assert episode.outputs == {"B": "one"} and episode.answer == ""
 
 

@@ -52,13 +52,20 @@ class Answering:
         return "\n".join([*self.planning.protocol.listing(new, self.planning.fetched), *tasks])
 
     def respond(self, text: str) -> str | None:
-        """Takes the model's turn, and returns the next request. A missing node ends the episode."""
+        """Takes the model's turn, and returns the next request, or None at the end.
+
+        Nodes that a turn leaves out are asked for again, unless it wrote none at all.
+        """
         if not self.waves:
             self.outputs[self.plan.answer.id] = text
             return None
-        ids = {node.id for node in self.waves.pop(0)}
-        self.outputs |= _outputs(text, ids)
-        return self._request() if ids <= self.outputs.keys() else None
+        wave = self.waves.pop(0)
+        if not (written := _outputs(text, {node.id for node in wave})):
+            return None
+        self.outputs |= written
+        if left := [node for node in wave if node.id not in written]:
+            self.waves.insert(0, left)
+        return self._request()
 
     @property
     def answer(self) -> str:
