@@ -1,14 +1,16 @@
-"""`model_logprobs` against each causal LM in transformers that builds from a tiny config.
+"""`model_logprobs`, or the trainer's passes, against each causal LM in transformers that builds small.
 
-    python -m benchmarks.architectures [MODEL_TYPE ...]
+    python -m benchmarks.architectures [--trainer] [MODEL_TYPE ...]
 
 Every parameter is random, and the head's are large enough for a softcap to matter.
 """
 
+import copy
 import sys
 import warnings
 from collections import defaultdict
 from contextlib import suppress
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -16,6 +18,10 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import rlkern
+from rlkern.models.policy import Policy
+from rlkern.options import InputError
+from rlkern.rollout.rollouts import Rollouts
+from rlkern.rollout.sampler import Engine, Sampling
 
 VOCAB, MOST_PARAMETERS = 128, 30_000_000
 _NAMES = {
@@ -132,12 +138,50 @@ def verdict(kind: str) -> str:
     return "fallen back" if any("full logits" in str(own.message) for own in caught) else "fused"
 
 
+def trainer_verdict(kind: str) -> str:
+    """One of: packed, plain, refused, wrong, raised, not built."""
+    if (model := build(kind)) is None:
+        return "not built"
+    # A tied head this large would repeat one token, with a log-prob of 0 however it is computed.
+    for parameter in (model.get_output_embeddings() or torch.nn.Identity()).parameters():
+        parameter.data /= 8
+    tokenizer = SimpleNamespace(eos_token_id=0, decode=lambda *_, **__: "")
+    twin = type(model)(copy.deepcopy(model.config))
+    twin.load_state_dict(model.state_dict())
+    start = tuple(torch.randint(3, 100, (40,)).tolist())
+    try:
+        policy = Policy(twin, tokenizer)
+        engine = Engine(policy)
+        with engine.loaded():
+            rows = Rollouts(policy, engine, Sampling(), 8).sample(
+                [start, start, start[:9]], range(3), 6
+            )
+        hidden, weight, targets, mask = policy.head_input(rows)
+        scores = rlkern.linear_logprobs(hidden, weight, targets, mask=mask, **policy.head.options)
+    except InputError:
+        return "refused"
+    except Exception as error:
+        print(f"{kind}: {type(error).__name__}: {error}"[:300], file=sys.stderr)
+        return "raised"
+    alone = [
+        _plain(model, torch.tensor([own.prompt + own.completion]))[0][0, -own.length :]
+        for own in rows
+    ]
+    exact, sampled = torch.cat(alone), torch.tensor([p for own in rows for p in own.logprobs])
+    if not all(
+        (own - exact).norm() <= 1e-3 * exact.norm() for own in (scores.logprobs[mask], sampled)
+    ):
+        return "wrong"
+    return "packed" if policy.packs_to else "plain"
+
+
 if __name__ == "__main__":
     transformers.logging.set_verbosity(50)
     warnings.simplefilter("ignore")
     kinds = defaultdict(list)
-    for name in sys.argv[1:] or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
-        kinds[verdict(name)].append(name)
+    chosen = [name for name in sys.argv[1:] if name != "--trainer"]
+    for name in chosen or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        kinds[(trainer_verdict if "--trainer" in sys.argv else verdict)(name)].append(name)
     print(f"transformers {transformers.__version__}")
     for outcome, names in kinds.items():
         print(f"{outcome}: {len(names)}\n  {' '.join(names)}")

@@ -17,10 +17,14 @@ class RunError(RuntimeError):
     """A failure that stops a run cleanly, such as an outage. `--resume` continues after it."""
 
 
+class DivergedError(RunError):
+    """The weights themselves have gone bad, so they must not replace a checkpoint."""
+
+
 def option(default: Any, text: str, *, free: bool = False) -> Any:
     """A dataclass field that is also a command-line option, with `text` as its help.
 
-    A `free` one does not change what is learnt, so a resumed run may change it.
+    A resumed run may change a `free` one.
     """
     return field(default=default, metadata={"help": text, "free": free})
 

@@ -109,16 +109,27 @@ def test_after_a_full_disk(run, tmp_path, monkeypatch):
     assert outcome(run("broken", "--resume")) == outcome(run("whole"))
 
 
-def test_a_loss_that_is_not_finite_keeps_the_last_good_step(run, tmp_path, monkeypatch):
+def test_a_loss_that_is_not_finite_keeps_the_last_good_checkpoint(run, tmp_path, monkeypatch):
     def spoil():
         monkeypatch.setattr(torch.nn.utils, "get_total_norm", lambda _: torch.tensor(torch.nan))
 
-    with pytest.raises(SystemExit, match="step 3 has loss"):
-        run("broken", events={3: spoil})
+    with pytest.raises(SystemExit, match="step 4 has loss"):
+        run("broken", "--checkpoint-steps=2", events={4: spoil})
     monkeypatch.undo()
+    assert [path.name for path in (tmp_path / "broken" / "checkpoints").glob("0-*")] == ["0-2"]
     kept = load_file(tmp_path / "broken" / "model" / "model.safetensors")
     assert all(own.isfinite().all() for own in kept.values())
     assert outcome(run("broken", "--resume")) == outcome(run("whole"))
+
+
+def test_a_changed_rate_is_kept_for_the_next_resume(run, tmp_path):
+    for more in ([], ["--resume", "--learning-rate=0.006"]):
+        with pytest.raises(SystemExit, match="judge"):
+            run("broken", *more, events={2: fail})
+    EVENTS.clear()
+    main(["train", "t2t-grpo", f"--resume={tmp_path / 'broken'}"])
+    rates = [row["learning_rate"] for row in read_lines(tmp_path / "broken" / "metrics.jsonl")]
+    assert rates == pytest.approx([0.01, 0.005, 0.004, 0.003, 0.002, 0.001])
 
 
 def test_what_a_resumed_run_refuses(run, tmp_path):

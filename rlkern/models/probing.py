@@ -42,7 +42,10 @@ def packing_limit(network: Network) -> float:
 
     layers = getattr(decoder.cache, "layers", [None])
     attention_only = all(type(own) in (DynamicLayer, DynamicSlidingWindowLayer) for own in layers)
-    if not (attention_only and model.is_backend_compatible()):
+    config = model.config.get_text_config()
+    # Llama 4 scales queries by their place in the row, which shows only after thousands of tokens.
+    by_place = getattr(config, "attn_temperature_tuning", False)
+    if by_place or not (attention_only and model.is_backend_compatible()):
         return 0
     try:
         same = _close(_last_logits(Network(model, head, network.plain, math.inf)), plain, network)
@@ -51,6 +54,5 @@ def packing_limit(network: Network) -> float:
     finally:
         network.plain_body()
     # A few tokens do not show a window, and packed attention has none.
-    config = model.config.get_text_config()
-    windows = [getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size")]
+    windows = [getattr(own, "sliding_window", None) for own in (config, *layers)]
     return min(window or math.inf for window in windows) if same else 0

@@ -1,7 +1,7 @@
 """Text to token ids, such that text stays text."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -21,17 +21,27 @@ def defuse(text: str, tokenizer: Any, keep: Collection[str] = ()) -> str:
     return _control_pattern(tokenizer, tuple(keep)).sub(r"\g<0> ", text)
 
 
-def encode_prompt(tokenizer: Any, prompt: Prompt, reply_start: str = "") -> list[int]:
-    """The prompt in the model's chat format, or as plain lines for a model that has none."""
-    turns = [
-        {"role": defuse(role, tokenizer), "content": defuse(text, tokenizer)}
-        for role, text in ([("user", prompt)] if isinstance(prompt, str) else prompt)
+def encode_prompts(
+    tokenizer: Any, prompts: Sequence[Prompt], reply_start: str = ""
+) -> list[list[int]]:
+    """Prompts in the model's chat format, or as plain lines for a model that has none."""
+    chats = [
+        [
+            {"role": defuse(role, tokenizer), "content": defuse(text, tokenizer)}
+            for role, text in ([("user", prompt)] if isinstance(prompt, str) else prompt)
+        ]
+        for prompt in prompts
     ]
-    if not tokenizer.chat_template:
-        lines = [*(turn["content"] for turn in turns), reply_start]
-        return tokenizer("\n".join(lines), verbose=False)["input_ids"]
-    text = tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
-    return tokenizer(text + reply_start, add_special_tokens=False, verbose=False)["input_ids"]
+    if plain := not tokenizer.chat_template:
+        texts = ["".join(turn["content"] + "\n" for turn in chat) for chat in chats]
+    else:
+        texts = tokenizer.apply_chat_template(chats, tokenize=False, add_generation_prompt=True)
+    texts = [text + reply_start for text in texts]
+    return tokenizer(texts, add_special_tokens=plain, verbose=False)["input_ids"]
+
+
+def encode_prompt(tokenizer: Any, prompt: Prompt, reply_start: str = "") -> list[int]:
+    return encode_prompts(tokenizer, [prompt], reply_start)[0]
 
 
 def with_instruction(prompt: Prompt, instruction: str) -> Prompt:

@@ -8,6 +8,7 @@ import json
 import logging
 import os
 import re
+import signal
 import sys
 from decimal import Decimal
 from itertools import accumulate
@@ -115,6 +116,8 @@ def main() -> None:
         print(error, flush=True)
         return
     logging.disable(logging.CRITICAL)
+    # A scheduler sends this to every process, and a run then finishes its step on these verdicts.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     if sys.platform == "linux":
         import resource
 

@@ -19,7 +19,7 @@ from rlkern.kernels.graphs import Graphs
 from rlkern.models.decoders import PagedDecoder, PlainDecoder
 from rlkern.models.policy import Policy, bind
 from rlkern.models.prefixes import Tokens
-from rlkern.options import RunError
+from rlkern.options import DivergedError
 from rlkern.rollout.draw import draw
 
 
@@ -91,7 +91,7 @@ class Engine:
                 )
                 for row, token, logprob in zip(rows, *drawn, strict=True):
                     if not math.isfinite(logprob):
-                        raise RunError("the model's logits are not finite")
+                        raise DivergedError("the model's logits are not finite")
                     tokens[row].append(token)
                     logprobs[row].append(logprob)
                     if stop := self._stop(tokens[row], requests[row].max_tokens, settings.stop):

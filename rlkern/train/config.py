@@ -45,11 +45,11 @@ class TrainConfig(SamplingConfig):
     epochs: int = option(1, "passes over the data")
     prompts_per_step: int = option(8, "prompts or pairs in a step, over all processes")
     group_size: int = option(8, "completions sampled for each prompt")
-    learning_rate: float = option(1e-6, "AdamW's learning rate")
+    learning_rate: float = option(1e-6, "AdamW's learning rate", free=True)
     schedule: str = option("constant", f"of each stage's learning rate: {', '.join(SCHEDULES)}")
     warmup_steps: int = option(0, "steps of linear warm-up in each stage")
     weight_decay: float = option(0.0, "AdamW's weight decay, on matrices only")
-    max_grad_norm: float = option(1.0, "gradients are clipped to this norm")
+    max_grad_norm: float = option(1.0, "gradients are clipped to this norm", free=True)
     lora_rank: int = option(0, "train LoRA adapters of this rank; 0 trains every weight")
     lora_alpha: float | None = option(None, "LoRA's alpha; without it, twice the rank")
     micro_batch_tokens: int | None = option(

@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import TypeVar
 
 from rlkern.models.prefixes import Tokens
-from rlkern.models.text import Prompt, encode_prompt
+from rlkern.models.text import Prompt, encode_prompts
 from rlkern.options import InputError
 from rlkern.train.config import TrainConfig
 from rlkern.train.job import Job
@@ -22,6 +22,7 @@ class Example:
 
 E = TypeVar("E", bound=Example)
 T = TypeVar("T")
+_BATCH = 1024  # prompts that the tokeniser spreads over the cores
 
 
 def hold_out(run: Run, train: list[E], held: list[E] | None) -> tuple[list[E], list[E]]:
@@ -57,14 +58,17 @@ def encode(job: Job, examples: Sequence[E], part: str) -> list[tuple[E, Tokens]]
     if policy.max_positions and policy.max_positions - config.max_new_tokens < limit:
         limit = max(0, policy.max_positions - config.max_new_tokens)
         cause = f"the model's {policy.max_positions} positions less --max-new-tokens"
-    encoded = [(e, tuple(encode_prompt(policy.tokenizer, e.prompt))) for e in examples]
+    parts = ([e.prompt for e in examples[i : i + _BATCH]] for i in range(0, len(examples), _BATCH))
+    found = (tuple(ids) for prompts in parts for ids in encode_prompts(policy.tokenizer, prompts))
+    encoded = list(zip(examples, found, strict=True))
     kept = [(example, tokens) for example, tokens in encoded if len(tokens) <= limit]
     if not kept:
         raise InputError(f"every {part} prompt is over {limit} tokens ({cause})")
     if skipped := len(encoded) - len(kept):
         job.say(f"Skipped {skipped} {part} rows whose prompt is over {limit} tokens ({cause}).")
     job.notes[part] = {"rows": len(kept), "skipped_long_prompts": skipped}
-    digest(job, part, kept)
+    # Not the tokens, since some chat formats hold the date.
+    digest(job, part, (example for example, _ in kept))
     return kept
 
 

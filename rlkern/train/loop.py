@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
-from rlkern.options import InputError, RunError
+from rlkern.options import DivergedError, InputError, RunError
 from rlkern.train import folder as files
 from rlkern.train.batches import Batch
 from rlkern.train.checkpoints import Checkpoints, Position
@@ -101,8 +101,9 @@ def run_steps(run: Run, name: str, work: Work, at: Position, store: Checkpoints)
                         at.stage_step, work.steps
                     )
                     optimizer.step(row["learning_rate"])
-            except (InputError, RunError):  # every process has it, and the weights are unchanged
-                checkpoint()
+            except (InputError, RunError) as error:  # on every process, with the weights unchanged
+                if not isinstance(error, DivergedError):
+                    checkpoint()
                 _stopped(run, at, saved_step)
                 raise
             at.step, at.stage_step = at.step + 1, at.stage_step + 1

@@ -106,18 +106,18 @@ class Run(Job):
         except Timeout:
             raise InputError(f"another process is training in {self.folder}") from None
         record = self._existing(self.record is not None)  # it may have changed since
-        if record is None:
-            record = {"format": files.FORMAT_VERSION, "recipe": self.name}
-            record |= {"config": asdict(self.config), "inputs": self.inputs}
-            files.write_text(self.folder / "run.json", json.dumps(record, indent=2) + "\n")
         for part, digest in self.inputs.items():
-            if record["inputs"].get(part) != digest:
+            if record and record["inputs"].get(part) != digest:
                 raise InputError(
                     f"the {part} input has changed since the run in {self.folder} began"
                 )
+        settings = asdict(self.config)
+        record = {"format": files.FORMAT_VERSION, "recipe": self.name}
+        record |= {"config": settings, "inputs": self.inputs}
+        files.write_text(self.folder / "run.json", json.dumps(record, indent=2) + "\n")
         # Without the folder, so that `--config` starts a new run.
-        settings = record["config"] | {"output_dir": None}
-        files.write_text(self.folder / "config.yaml", yaml.safe_dump(settings, sort_keys=False))
+        text = yaml.safe_dump(settings | {"output_dir": None}, sort_keys=False)
+        files.write_text(self.folder / "config.yaml", text)
 
     def write(self, name: str, text: str) -> None:
         self.lead(lambda: files.write_text(self.folder / name, text), self.folder / name)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rlkern.models.policy import whole
 from rlkern.ops import LossOutput, fused_loss
-from rlkern.options import RunError
+from rlkern.options import DivergedError
 from rlkern.rollout.trajectory import Trajectory
 from rlkern.train.batches import Unit, default_budget, head_input, micro_batches
 from rlkern.train.run import Run
@@ -92,7 +92,7 @@ class Optimizer:
         total = torch.nn.utils.get_total_norm(grads)  # type: ignore[arg-type]
         norm = whole(total).item()
         if not math.isfinite(loss + norm):
-            raise RunError(f"step {step} has loss {loss} and gradient norm {norm}")
+            raise DivergedError(f"step {step} has loss {loss} and gradient norm {norm}")
         if norm > self.config.max_grad_norm:
             torch._foreach_mul_(grads, self.config.max_grad_norm / norm)  # type: ignore[arg-type]
         return norm
