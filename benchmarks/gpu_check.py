@@ -2,7 +2,7 @@
 
     python -m benchmarks.gpu_check --output gpu-check.json
 
-It needs torch, Triton, transformers, pytest, hypothesis, setuptools, pybind11 and nvcc. Peers are
+It needs torch, Triton, transformers, pytest, pytest-xdist, hypothesis, setuptools, pybind11 and nvcc. Peers are
 timed if installed. Each part runs in a process of its own with a deadline, and the report is
 written again after each, so a hang or a crash loses only that part.
 """
@@ -71,6 +71,7 @@ def test_commands() -> dict[str, list[str]]:
     commands = {
         path.stem: [*PYTEST, str(path)] for path in sorted(ROOT.glob("tests/kernels/test_*.py"))
     }
+    commands["test_product"] += ["-n", "4"]  # it has the most to compile
     commands["gpu"] = [*PYTEST, "tests/test_gpu.py"]
     commands["trainer"] = [*PYTEST, "tests/test_gpu_trainer.py"]
     small = [*PYTEST, "tests/test_gpu.py", "-k", "small_case"]

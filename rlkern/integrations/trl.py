@@ -98,7 +98,7 @@ def _fused_output(
     run: Callable[[], Any],
     labels: Tensor,
     support: Tensor | None,
-    summaries: tuple[str, ...],
+    summaries: tuple[str, ...] | None,
     *,
     entropy: bool,
     float32: bool,
@@ -121,7 +121,7 @@ def _fused_output(
 
     def from_logits(logits: Tensor) -> Scores:
         own = targets.to(logits.device)
-        extra.update(summarize(logits.detach(), own, summaries, temperature))
+        extra.update(summarize(logits.detach(), own, summaries or (), temperature))
         scores = token_logprobs(logits, own, **options)
         if ids is None:
             return scores
@@ -146,7 +146,9 @@ def _fused_output(
     return _trl().FusedCausalLMOutput(loss=loss, label_mask=scored, aux_loss=aux_loss, **kept)
 
 
-def _patch_model(handle: Patch, model: Any, summaries: tuple[str, ...], **options: Any) -> None:
+def _patch_model(
+    handle: Patch, model: Any, summaries: tuple[str, ...] | None, **options: Any
+) -> None:
     model = getattr(model, "module", model)
     model = model.get_base_model() if hasattr(model, "get_base_model") else model
     if "forward" not in vars(model):
@@ -222,9 +224,11 @@ def patch(
         if t2t is not False:
             shaping = shaped_rewards(trainer, **({} if t2t is True else t2t))
             handle.replace(trainer, "_calculate_rewards", shaping)
-        _patch_model(handle, trainer.model, summaries, entropy=True, **options)
+        _patch_model(handle, trainer.model, summaries or None, entropy=True, **options)
         if trainer.ref_model is not None:
-            _patch_model(handle, trainer.ref_model, (), entropy=False, **options)
+            _patch_model(
+                handle, trainer.ref_model, () if summaries else None, entropy=False, **options
+            )
     except BaseException:
         handle.undo()
         raise

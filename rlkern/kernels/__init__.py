@@ -121,7 +121,7 @@ def _follow(
 ) -> Backend:
     """`first`, unless `route` names something that can serve this call."""
     if route.tile and isinstance(find("triton-product", device, dtype, width), Backend):
-        return cast(Backend, _load("triton-product", route.tile))
+        first = cast(Backend, _load("triton-product", route.tile))
     rows = find(route.rows, device, dtype)
     return replace(first, rows=rows.rows) if isinstance(rows, Backend) else first
 

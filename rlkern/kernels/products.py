@@ -36,9 +36,15 @@ def aligned(matrix: Tensor) -> Tensor:
     return matrix if usable else matrix.clone(memory_format=torch.contiguous_format)
 
 
+def _aligned_parts(vocab: int, like: Tensor) -> list[slice]:
+    """cuBLAS takes five times as long on a vocabulary that is no multiple of 8, such as GPT-2's."""
+    most = vocab - vocab % 8
+    return [slice(most), slice(most, None)] if like.is_cuda and 0 < most < vocab else [slice(None)]
+
+
 def _blocks(weight: Tensor, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
     if weight.dtype == dtype:
-        yield slice(None), weight
+        yield from ((rows, weight[rows]) for rows in _aligned_parts(len(weight), weight))
         return
     for start in range(0, len(weight), _BLOCK):
         rows = slice(start, start + _BLOCK)
@@ -73,6 +79,12 @@ def project_back(logits: Tensor, weight: Tensor, out: Tensor) -> None:
     """out = logits weight."""
     for rows, block in _blocks(weight, logits.dtype):
         multiply(logits[:, rows], block, out, add=bool(rows.start))
+
+
+def project_weight(logits: Tensor, hidden: Tensor, out: Tensor, *, add: bool) -> None:
+    """out = logits^T hidden, or out += that."""
+    for rows in _aligned_parts(len(out), out):
+        multiply(logits[:, rows].T, hidden, out[rows], add=add)
 
 
 def scale_into(total: Tensor, scale: Tensor, out: Tensor) -> Tensor:

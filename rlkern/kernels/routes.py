@@ -19,7 +19,13 @@ DEFAULT_TILE = Tile(128, 128, 64, 8, 4)
 # What the GPU check tries. Two programs of four warps share a multiprocessor, so that one's
 # epilogue runs beside the other's product, and the wide tile reads less from L2. Before Hopper,
 # those two spill registers.
-CANDIDATE_TILES = (DEFAULT_TILE, Tile(128, 128, 64, 4, 3), Tile(128, 256, 64, 8, 3))
+CANDIDATE_TILES = (
+    DEFAULT_TILE,
+    Tile(128, 256, 64, 8, 3),
+    Tile(128, 256, 64, 8, 3, 1),
+    Tile(128, 256, 64, 8, 4, 1),
+    Tile(128, 128, 64, 4, 3, 2),
+)
 
 
 class Route(NamedTuple):

@@ -50,21 +50,25 @@ def summarized_logprobs(
     weight: Tensor,
     targets: Tensor,
     support: Tensor | None,
-    names: Sequence[str],
+    names: Sequence[str] | None,
     *,
     entropy: bool,
     **head: Any,
 ) -> tuple[TokenScores, dict[str, Tensor]]:
-    """`linear_logprobs`, and the summaries of each chunk while its logits are alive."""
+    """`linear_logprobs`, and the summaries of each chunk while its logits are alive.
+
+    Summaries need logits, so they rule out the Triton product. An empty `names` does too, unlike
+    None, which gives a reference model the same arithmetic as its policy.
+    """
     inputs, call = prepare(hidden, weight, targets, None, **head)
     if names and (call.shard or support is not None):
         raise InputError(f"{', '.join(names)} need whole rows of logits: no shard and no support")
-    results = _blank(targets, names)
+    results = _blank(targets, names or ())
 
     def observe(at: Tensor | slice, logits: Tensor, own: Tensor) -> None:
         for name, result in results.items():
             result.view(-1)[at] = _summary(name, logits, own, call.transform)
 
-    call = call._replace(entropy_grad=entropy, observe=observe if names else None)
+    call = call._replace(entropy_grad=entropy, observe=None if names is None else observe)
     logprobs, entropies = run.scores(inputs, call, support)
     return TokenScores(logprobs, entropies if entropy else None), results

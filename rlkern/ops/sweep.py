@@ -183,7 +183,9 @@ class Sweep:
             products.project_back(block, self.weight, unscaled)
             grads.hidden[at] = unscaled.mul_(v).to(grads.hidden.dtype)
         if grads.weight is not None:
-            products.multiply(block.T, (v * hidden).to(self.dtype), grads.weight, add=grads.started)
+            products.project_weight(
+                block, (v * hidden).to(self.dtype), grads.weight, add=grads.started
+            )
         if grads.bias is not None:
             products.multiply(block.T, v.to(self.dtype), grads.bias[:, None], add=grads.started)
         grads.started = True

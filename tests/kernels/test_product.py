@@ -2,6 +2,7 @@
 
 import json
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -57,6 +58,28 @@ def test_many_tiles_with_one_overflowing_row(loads):
     exact = oracle.scores(*doubles(hidden, weight), targets)[0]
     assert exact[0, 140] < -88
     assert (ours - exact).abs().max() < 1e-3
+
+
+@pytest.mark.parametrize("tile", routes.CANDIDATE_TILES, ids=lambda tile: str(list(tile)))
+def test_each_candidate_tile(tile, monkeypatch):
+    """There are more tiles than resident programs, and they do not share out evenly."""
+    gpu = torch.cuda.is_available()
+    if gpu and tile != routes.DEFAULT_TILE and torch.cuda.get_device_capability() < (9, 0):
+        pytest.skip("a tile for Hopper")
+    monkeypatch.setattr(kernels, "_load", partial(kernels._load, tile=tile))
+    hidden, weight, targets, _ = batch(
+        1, 2300 if gpu else 130, 136, 9001 if gpu else 300, torch.bfloat16
+    )
+    hidden.data[0, -1] *= 100
+    leaves, exact = [hidden, weight], doubles(hidden, weight)
+    ours = with_grads(
+        rlkern.linear_logprobs(*leaves, targets, **FUSED).logprobs,
+        leaves,
+        torch.ones(targets.shape),
+    )
+    truth = with_grads(oracle.scores(*exact, targets)[0], exact, torch.ones(targets.shape).double())
+    assert (ours[0] - truth[0]).abs().max() < 1e-3
+    oracle.assert_near(ours[1:], truth[1:], 2**-7)
 
 
 def test_forward_has_no_library_product_and_the_same_bits_in_every_form():

@@ -41,7 +41,8 @@ def bare(data: Data) -> Step:
     """Three products (two if frozen) into buffers that exist, in the device's faster dtype."""
     dtype = product_dtype(data.hidden.dtype, data.device)
     x, w = data.hidden.detach()[data.mask].to(dtype), data.weight.detach().to(dtype)
-    logits = x.new_empty(len(x), len(w) + -len(w) % 64)[:, : len(w)]
+    w = torch.nn.functional.pad(w, (0, 0, 0, -len(w) % 64))  # a library is slow on odd sizes
+    logits = x.new_empty(len(x), len(w))
     x_grad, w_grad = torch.empty_like(x), None if data.case.frozen else torch.empty_like(w)
 
     def step() -> Outcome:
