@@ -2,6 +2,7 @@
 
 import sys
 from dataclasses import dataclass
+from importlib.util import find_spec
 
 import torch
 
@@ -31,6 +32,15 @@ def _error(name: str, device: torch.device, dtype: torch.dtype) -> float:
     return torch.stack(errors).max().item()
 
 
+def _without_gpu(name: str) -> str:
+    """Says what else is missing, for someone who builds here and runs elsewhere."""
+    if name == "cuda":
+        missing = "" if find_spec("rlkern._cuda") else ", and rlkern was built without nvcc"
+    else:
+        missing = "" if find_spec("triton") else ", and Triton is not installed"
+    return f"torch sees no GPU{missing}"
+
+
 def main(config: Config) -> None:
     gpu = torch.cuda.is_available()
     print(f"torch {torch.__version__}; GPU: {torch.cuda.get_device_name() if gpu else 'none'}")
@@ -41,7 +51,7 @@ def main(config: Config) -> None:
         found = kernels.find(name, device, dtype)
         if isinstance(found, str):
             no_gpu = not gpu and name != "cpu"
-            print(f"{name:15}off: {'torch sees no GPU' if no_gpu else found}")
+            print(f"{name:15}off: {_without_gpu(name) if no_gpu else found}")
             continue
         error = _error(name, device, dtype)
         passed = error < (1e-4 if dtype == torch.float32 else 2e-2)
