@@ -18,6 +18,7 @@ Points = list[tuple[float, float]]
 @dataclass(frozen=True)
 class Line:
     run: int
+    dot: bool  # it has one point
     logged: str  # each as the `points` of a polyline
     trend: str
 
@@ -95,5 +96,8 @@ def chart(title: str, curves: Mapping[int, Series]) -> Chart:
         # The first point is given twice, so that a line of one point shows as a dot.
         return " ".join(f"{across.place(x):g},{down.place(y):g}" for x, y in points[:1] + points)
 
-    lines = [Line(run, drawn(points), drawn(_trend(points))) for run, points in thinned.items()]
+    lines = [
+        Line(run, len(points) == 1, drawn(points), drawn(_trend(points)))
+        for run, points in thinned.items()
+    ]
     return Chart(title, lines, across.ticks(least_gap=1), down.ticks())

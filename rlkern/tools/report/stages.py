@@ -44,13 +44,13 @@ def _seconds(log: Mapping[str, Series], phases: Sequence[str]) -> list[float]:
     return [*means, max(other, whole - sum(means))]
 
 
-def _stage(name: str, logs: Logs) -> Stage:
+def _stage(stage: str, logs: Logs) -> Stage:
     names = list(dict.fromkeys(name for log in logs.values() for name in log))
-    main = [*_TITLES, *(name for name in names if name.startswith("rewards/"))]
+    main = [*_TITLES, *(name for name in names if name.startswith(("rewards/", f"{stage}/")))]
     phases = [name for name in names if name.startswith("time/") and name != "time/other"]
     seconds = {run: _seconds(log, phases) for run, log in logs.items() if log}
     return Stage(
-        name,
+        stage,
         _charts(logs, main),
         _charts(logs, [name for name in names if name not in main]),
         [*(phase.removeprefix("time/") for phase in phases), "other" if phases else "step"],
