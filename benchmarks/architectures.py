@@ -1,4 +1,4 @@
-"""`model_logprobs`, or the trainer's passes, against each causal LM in transformers that builds small.
+"""`model_logprobs`, or the trainer's passes, against each causal LM that builds small.
 
     python -m benchmarks.architectures [--trainer] [MODEL_TYPE ...]
 

@@ -2,9 +2,9 @@
 
     python -m benchmarks.gpu_check --output gpu-check.json
 
-It needs torch, Triton, transformers, pytest, pytest-xdist, hypothesis, setuptools, pybind11 and nvcc. Peers are
-timed if installed. Each part runs in a process of its own with a deadline, and the report is
-written again after each, so a hang or a crash loses only that part.
+It needs torch, Triton, transformers, pytest, pytest-xdist, hypothesis, setuptools, pybind11 and
+nvcc. Peers are timed if installed. Each part runs in a process of its own with a deadline, and the
+report is written again after each, so a hang or a crash loses only that part.
 """
 
 import argparse

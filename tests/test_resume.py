@@ -69,12 +69,16 @@ def outcome(folder):
 
 
 @pytest.mark.parametrize("more", [[], ["--lora-rank=2"], ["--updates-per-rollout=2"]])
-def test_after_ctrl_c_and_after_an_outage(run, tmp_path, more):
+def test_after_ctrl_c_an_outage_and_a_fault_in_the_reward(run, tmp_path, more):
     with pytest.raises(SystemExit, match="130"):
         run("broken", *more, events={2: lambda: signal.raise_signal(signal.SIGINT)})
     assert (tmp_path / "broken" / "model" / "model.safetensors").exists()
     with pytest.raises(SystemExit, match="stopped, because the judge is down"):
         run("broken", *more, "--resume", events={1: fail})
+    with pytest.raises(ZeroDivisionError):
+        run("broken", *more, "--resume", events={1: lambda: 1 / 0})
+    done = 2 * 4 if "--updates-per-rollout=2" in more else 4
+    assert (tmp_path / "broken" / "checkpoints" / f"0-{done}").exists()
     assert outcome(run("broken", *more, "--resume")) == outcome(run("whole", *more))
     assert not (tmp_path / "broken" / "checkpoints").exists()
 

@@ -19,7 +19,6 @@ from rlkern.rollout import search
 from rlkern.rollout.retrieval import Passage
 from rlkern.rollout.rollouts import Rollouts
 from rlkern.rollout.sampler import Completion, Sampling
-from tests import tiny
 from tests.server import serving
 from tests.test_decomposer import byte_tokenizer, network
 from tests.test_training import flags

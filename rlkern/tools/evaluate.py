@@ -73,4 +73,4 @@ def main(config: Config) -> None:
         record = {**summary.means, "intervals": summary.intervals, **job.notes}
         text = json.dumps(record | {"completions": completions}, indent=1, ensure_ascii=False)
         job.lead(lambda: files.write_text(output, text + "\n"), output)
-    job.accelerator.state.destroy_process_group()
+    job.close()

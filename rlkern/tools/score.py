@@ -15,6 +15,7 @@ from rlkern.kernels import resolve_device
 from rlkern.options import InputError, option
 from rlkern.recipes.questions import columns, read_question
 from rlkern.rewards.judges import JudgeConfig, Judges
+from rlkern.train.config import changed_default
 from rlkern.train.data import read_rows
 from rlkern.train.report import by_name, print_table, summarize
 
@@ -24,6 +25,7 @@ _BATCH = 256
 @dataclass(frozen=True, kw_only=True)
 class Config(JudgeConfig):
     data: str = field(metadata={"help": "rows of question, answer and explanation"})
+    columns: str | None = changed_default("columns", None)
     output: str | None = option(None, "a new JSONL file for each explanation's scores")
 
 
@@ -43,7 +45,7 @@ def rank_correlation(first: Sequence[float], second: Sequence[float]) -> float |
 
 def main(config: Config) -> None:
     items = []
-    for row in read_rows(config.data):
+    for row in read_rows(config.data, config.columns):
         question = read_question(row)
         if not question.explanations:
             raise row.error("there is no 'explanation' or 'rated_explanations' to score")

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
-from rlkern.options import DivergedError, InputError, RunError
+from rlkern.options import DivergedError
 from rlkern.train import folder as files
 from rlkern.train.batches import Batch
 from rlkern.train.checkpoints import Checkpoints, Position
@@ -95,17 +95,19 @@ def run_steps(run: Run, name: str, work: Work, at: Position, store: Checkpoints)
                 with run.phase("train"):
                     loss = (work.reuse_loss if again else None) or work.loss
                     row: dict[str, Any] = accumulate(run, loss, batch.units)
-                with run.phase("optimizer"):
+                with run.phase("optimizer"), run.together():
                     row["grad_norm"] = optimizer.checked_norm(row["loss"], at.step + 1)
-                    row["learning_rate"] = work.learning_rate * config.rate_factor(
-                        at.stage_step, work.steps
-                    )
-                    optimizer.step(row["learning_rate"])
-            except (InputError, RunError) as error:  # on every process, with the weights unchanged
-                if not isinstance(error, DivergedError):
-                    checkpoint()
-                _stopped(run, at, saved_step)
+            except Exception as error:  # the weights are those of the last step
+                if run.all_have(error):
+                    if not isinstance(error, DivergedError):
+                        checkpoint()
+                    _stopped(run, at, saved_step)
                 raise
+            with run.phase("optimizer"):
+                row["learning_rate"] = work.learning_rate * config.rate_factor(
+                    at.stage_step, work.steps
+                )
+                optimizer.step(row["learning_rate"])
             at.step, at.stage_step = at.step + 1, at.stage_step + 1
             row = {"step": at.step, "stage": name, **row}
             _log(run, row, Batch([], batch.metrics) if again else batch)

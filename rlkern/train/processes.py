@@ -36,6 +36,11 @@ class Processes:
         self.leads: bool = self.accelerator.is_main_process
         self._known: Exception | None = None  # a failure that every process has heard of
 
+    def close(self) -> None:
+        # gloo aborts at exit if one of its threads is still freeing the last gather's tensors.
+        self.accelerator.wait_for_everyone()
+        self.accelerator.state.destroy_process_group()
+
     def share(self, items: Sequence[T]) -> Sequence[T]:
         """This process's part of `items`. `gather` puts the parts back in order."""
         rank = self.accelerator.process_index
@@ -54,11 +59,19 @@ class Processes:
         """An error that one process meets in here is raised by the others' next `gather`."""
         try:
             yield
-        except (InputError, RunError) as error:
+        except Exception as error:
             if error is not self._known:
-                self.gather([_Failure(error)])
+                ours = isinstance(error, (InputError, RunError))  # others may not pickle
+                gather_object(
+                    [_Failure(error if ours else RunError(f"a process raised {error!r}"))]
+                )
+                self._known = error
             raise
         self.gather([])
+
+    def all_have(self, error: Exception) -> bool:
+        """Whether every process is stopping for it, so that they can still work together."""
+        return self.count == 1 or error is self._known
 
     def lead(self, work: Callable[[], T], target: object) -> T:
         """What `work` gives on the first process, which alone writes files; `target` names them."""

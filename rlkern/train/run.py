@@ -48,7 +48,7 @@ class Run(Job):
             for tracker in self.accelerator.trackers:
                 tracker.finish()
             if kind is None:
-                self.accelerator.state.destroy_process_group()
+                self.close()
 
     def _existing(self, resume: bool) -> dict[str, Any] | None:
         """The record of the run to resume. Without one, the folder must be unused."""

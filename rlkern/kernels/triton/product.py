@@ -331,9 +331,9 @@ def score(
     programs = min(
         heights * tiles, tile.resident * _multiprocessors(hidden.device) or heights * tiles
     )
-    runs = [(None, programs, triton.cdiv(heights * tiles, programs))]
-    runs += [(again, heights * triton.cdiv(tiles, _REPEATS), _REPEATS)]
-    for only, programs, steps in runs:
+    first = (None, programs, triton.cdiv(heights * tiles, programs))
+    second = (again, heights * triton.cdiv(tiles, _REPEATS), _REPEATS)
+    for only, programs, steps in (first, second):
         fixed = interpreted() or only is not None or not tile.resident
         launch(
             product_kernel,
