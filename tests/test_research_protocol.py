@@ -69,7 +69,7 @@ def test_a_turn_makes_one_call_with_only_new_queries():
         ("Fine.", "no JSON object"),
         (review("drop"), "action must be"),
         (review(fetch=[["S-R1"]]), "fetch must be"),
-        (review("revise"), "Input should be"),
+        (review("revise"), "a revision needs a plan"),
         (review("revise", plan={"nodes": [search("S"), answer("X")]}), "node Z: no node X"),
     ],
 )

@@ -33,9 +33,11 @@ class Planning:
         action, labels = review.get("action"), review.get("fetch", [])
         if action not in ("keep", "revise"):
             raise PlanError('action must be "keep" or "revise"')
+        if action == "revise" and not isinstance(review.get("plan"), dict):
+            raise PlanError("a revision needs a plan")
         if not (isinstance(labels, list) and all(isinstance(own, str) for own in labels)):
             raise PlanError("fetch must be a list of labels")
-        self.plan = draft if action == "keep" else plan_from(review.get("plan"))
+        self.plan = draft if action == "keep" else plan_from(review["plan"])
         seen = self.results(draft.searches)
         wanted = dict.fromkeys(seen[label] for label in labels if label in seen)
         self.fetched = list(wanted)[: self.protocol.max_fetches]
