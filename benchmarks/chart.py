@@ -1,4 +1,4 @@
-"""Draws the README's chart: `python -m benchmarks.chart benchmarks/results/cpu-head.jsonl`."""
+"""Draws the README's chart: `python -m benchmarks.chart benchmarks/results/h100-head.jsonl`."""
 
 import json
 import sys
@@ -21,7 +21,7 @@ def chart(lines: list[str]) -> str:
         y, width = 38 + 26 * i, 440 * times[name] / max(times.values())
         label = "bare products" if name == "bare" else escape(name)
         colour, seconds = COLOURS.get(name, "#7d8590"), times[name]
-        figure = f"{seconds:.2f} s ({seconds / times['bare']:.2f}x)"
+        figure = f"{1000 * seconds:.0f} ms ({seconds / times['bare']:.2f}x)"
         parts += [
             f'<text x="112" y="{y + 14}" text-anchor="end">{label}</text>',
             f'<rect x="120" y="{y}" width="{width:.0f}" height="19" fill="{colour}"/>',

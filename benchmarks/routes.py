@@ -19,7 +19,6 @@ from rlkern.tools.bench.cases import Case, Data
 from rlkern.tools.bench.measure import interleaved
 
 TOLERANCE = 1e-3  # a tile with a larger log-prob error against float64 cannot win
-HEAD_START = 0.97  # a tile rounds no logit, which is worth 3% of one product
 
 
 def measure(case: Case, device: torch.device, row_backends: tuple[str, ...]) -> dict[str, Any]:
@@ -51,8 +50,7 @@ def measure(case: Case, device: torch.device, row_backends: tuple[str, ...]) -> 
     steps["bare"] = partial(products.project, hidden, weight, None, block)
     interleaved(steps, device, 1)
     seconds = interleaved(steps, device, 9)
-    costs = {name: seconds[name] * (HEAD_START if name in tiles else 1) for name in steps}
-    best = min((name for name in costs if name != "bare"), key=costs.__getitem__)
+    best = min((name for name in seconds if name != "bare"), key=seconds.__getitem__)
     return {
         "hidden": case.hidden,
         "rows": min(row_backends, key=seconds.__getitem__),

@@ -97,7 +97,7 @@ def launch_all(count, value):
         block = out.view(torch.float16) if form == "logits" else out
         product.score(hidden, weight, bias, ids, floats, transform, block, form, DEFAULT_TILE)
     rows.gradient(out.view(torch.float16), ids, floats, plain, stats, floats, floats, out)
-    for tile in CANDIDATE_TILES if TARGET.arch >= 90 else ():
+    for tile in CANDIDATE_TILES:
         product.score(hidden, weight, None, ids, floats, plain, out, "factored", tile)
     scaling.scale_into(torch.empty(count, 64), floats.sum(), hidden[:, :64].contiguous())
     gathered.dots(hidden, weight, torch.zeros(count, count, dtype=torch.long))

@@ -31,7 +31,6 @@ class Tile(NamedTuple):
     depth: int
     warps: int
     stages: int
-    resident: int = 0  # programs on each multiprocessor that loop over all tiles; 0 is one a tile
 
 
 class Transform(NamedTuple):

@@ -11,6 +11,7 @@ from torch import Tensor
 
 # Head rows converted at a time, so that no second V x H tensor exists.
 _BLOCK = 2048
+_NEEDS_ALIGNMENT = ("cuda",)
 
 
 @cache
@@ -38,8 +39,9 @@ def aligned(matrix: Tensor) -> Tensor:
 
 def _aligned_parts(vocab: int, like: Tensor) -> list[slice]:
     """cuBLAS takes five times as long on a vocabulary that is no multiple of 8, such as GPT-2's."""
-    most = vocab - vocab % 8
-    return [slice(most), slice(most, None)] if like.is_cuda and 0 < most < vocab else [slice(None)]
+    most = vocab - vocab % 8 - 8  # the rest is never a single column
+    split = like.device.type in _NEEDS_ALIGNMENT and vocab % 8 and most > 0
+    return [slice(most), slice(most, None)] if split else [slice(None)]
 
 
 def _blocks(weight: Tensor, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:

@@ -16,16 +16,8 @@ from rlkern.kernels.interface import Tile
 from rlkern.options import InputError
 
 DEFAULT_TILE = Tile(128, 128, 64, 8, 4)
-# What the GPU check tries. Two programs of four warps share a multiprocessor, so that one's
-# epilogue runs beside the other's product, and the wide tile reads less from L2. Before Hopper,
-# those two spill registers.
-CANDIDATE_TILES = (
-    DEFAULT_TILE,
-    Tile(128, 256, 64, 8, 3),
-    Tile(128, 256, 64, 8, 3, 1),
-    Tile(128, 256, 64, 8, 4, 1),
-    Tile(128, 128, 64, 4, 3, 2),
-)
+# What the GPU check tries. Tiles of 128 x 256 spill registers.
+CANDIDATE_TILES = (DEFAULT_TILE, Tile(128, 128, 64, 8, 3))
 
 
 class Route(NamedTuple):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 
 Samples = Mapping[str, Sequence[float]]  # a metric's value for each row
 _RESAMPLES = 1000
@@ -45,7 +45,8 @@ def ratio_summary(sums: Sequence[float], counts: Sequence[float]) -> tuple[float
 
 
 def print_table(console: Console, title: str, columns: Mapping[str, Summary]) -> None:
-    table = Table("metric", *columns, title=title, caption="mean [95% bootstrap interval]")
+    names = Column("metric", no_wrap=True)
+    table = Table(names, *columns, title=title, caption="mean [95% bootstrap interval]")
     for name in next(iter(columns.values())).means:
         cells = [(column.means[name], *column.intervals[name]) for column in columns.values()]
         table.add_row(name, *("{:.3f} [{:.3f}, {:.3f}]".format(*cell) for cell in cells))

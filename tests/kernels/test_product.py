@@ -62,14 +62,9 @@ def test_many_tiles_with_one_overflowing_row(loads):
 
 @pytest.mark.parametrize("tile", routes.CANDIDATE_TILES, ids=lambda tile: str(list(tile)))
 def test_each_candidate_tile(tile, monkeypatch):
-    """There are more tiles than resident programs, and they do not share out evenly."""
-    gpu = torch.cuda.is_available()
-    if gpu and tile != routes.DEFAULT_TILE and torch.cuda.get_device_capability() < (9, 0):
-        pytest.skip("a tile for Hopper")
+    """Several tiles each way, with a row that overflows."""
     monkeypatch.setattr(kernels, "_load", partial(kernels._load, tile=tile))
-    hidden, weight, targets, _ = batch(
-        1, 2300 if gpu else 130, 136, 9001 if gpu else 300, torch.bfloat16
-    )
+    hidden, weight, targets, _ = batch(1, 130, 136, 300, torch.bfloat16)
     hidden.data[0, -1] *= 100
     leaves, exact = [hidden, weight], doubles(hidden, weight)
     ours = with_grads(

@@ -173,6 +173,21 @@ def test_activation_checkpointing(backend, rows, reentrant):
 
 
 @pytest.mark.parametrize("rows", [7, 100])
+def test_an_odd_vocabulary_is_multiplied_in_two_parts(backend, rows, monkeypatch):
+    monkeypatch.setattr("rlkern.kernels.products._NEEDS_ALIGNMENT", ("cpu", "cuda"))
+    hidden, weight, targets, mask = batch(vocab=33)
+    leaves, advantages = [hidden, weight, torch.randn(33).requires_grad_()], torch.randn(4, 1)
+    options = {"bias": leaves[2], "memory_budget": budget(rows, weight), "backend": backend}
+    ours = rlkern.linear_logprobs(hidden, weight, targets, mask=mask, **options).logprobs
+    exact = doubles(*leaves)
+    theirs = oracle.scores(*exact[:2], targets, mask, exact[2])[0]
+    assert_near(
+        with_grads((ours * advantages).sum(), leaves),
+        with_grads((theirs * advantages).sum(), exact),
+    )
+
+
+@pytest.mark.parametrize("rows", [7, 100])
 def test_changing_an_input_before_backward_raises(rows):
     hidden, weight, targets, mask = batch()
     loss = LOSSES["grpo"](hidden, weight, targets, mask, memory_budget=budget(rows, weight)).loss

@@ -22,7 +22,7 @@ from rlkern.kernels.triton.rows import FLOOR, bits, finish, store_stats, store_t
 
 GAP = tl.constexpr(64.0)  # bits; larger than the row kernel's, because a second run costs more
 GROUP = tl.constexpr(16)  # row tiles that run side by side, and so share a tile of W in L2
-_REPEATS = 16  # tiles for each program of the second run, which nearly always returns at once
+REPEATS = tl.constexpr(16)  # tiles for each program of the second run
 
 
 @triton.jit
@@ -63,37 +63,24 @@ def _accumulate(
 
 
 @triton.jit
-def _store(
-    values: tl.tensor, row: tl.tensor, column: tl.tensor, head: tl.tuple, DESCRIPTORS: tl.constexpr
-) -> None:
-    out, stride, count = head[3], head[4], head[5]
-    if DESCRIPTORS:
-        out.store([row, column], values.to(out.dtype))
-    else:
-        rows, columns = row + tl.arange(0, values.shape[0]), column + tl.arange(0, values.shape[1])
-        # The bound is the padded stride, not the vocabulary, so that an odd one keeps wide stores.
-        inside = (rows < count)[:, None] & (columns < stride)[None, :]
-        tl.store(out + rows.to(tl.int64)[:, None] * stride + columns[None, :], values, inside)
-
-
-@triton.jit
 def _exponentiate(
     logits: tl.tensor,
-    row: tl.tensor,
+    rows: tl.tensor,
     first: tl.tensor,
     head: tl.tuple,
     CAPPED: tl.constexpr,
     FORM: tl.constexpr,
-    DESCRIPTORS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Stores the columns from `first` on, and returns their three partial results a row."""
-    targets, bias, shifts, _out, _stride, count, vocab, inner, outer = head
-    rows = row + tl.arange(0, logits.shape[0])
+    targets, bias, shifts, out, out_stride, count, vocab, inner, outer = head
     columns, inside = first + tl.arange(0, logits.shape[1]), rows < count
     if bias is not None:
         logits += tl.load(bias + columns, mask=columns < vocab, other=0.0).to(tl.float32)[None, :]
+    # The bound is the padded stride, not `vocab`, so that an odd vocabulary keeps wide stores.
+    out_at = out + rows.to(tl.int64)[:, None] * out_stride + columns[None, :]
+    stored = inside[:, None] & (columns < out_stride)[None, :]
     if FORM == "logits":
-        _store(logits, row, first, head, DESCRIPTORS)
+        tl.store(out_at, logits, mask=stored)
 
     target = tl.load(targets + rows, mask=inside, other=-1).to(tl.int32)
     end = tl.where(target < 0, 0, vocab)
@@ -106,7 +93,7 @@ def _exponentiate(
     if FORM == "factored":
         if CAPPED:  # from the level, since keeping the slope alive would spill registers
             e *= tl.maximum(1.0 - level * level, 0.0)
-        _store(e, row, first, head, DESCRIPTORS)
+        tl.store(out_at, e, mask=stored)
     return partial
 
 
@@ -142,7 +129,7 @@ def _tile(
     rest, weighted = tl.zeros((BM,), tl.float32), tl.zeros((BM,), tl.float32)
     top = tl.full((BM,), float("-inf"), tl.float32)
     for i in tl.static_range(4):
-        own = _exponentiate(parts[i], row, column + i * (BN // 4), head, CAPPED, FORM, DESCRIPTORS)
+        own = _exponentiate(parts[i], rows, column + i * (BN // 4), head, CAPPED, FORM)
         rest, weighted, top = rest + own[0], weighted + own[1], tl.maximum(top, own[2])
     tiles = tl.cdiv(vocab, BN)
     at = partials + rows.to(tl.int64) * 3 * tiles + tile
@@ -151,17 +138,7 @@ def _tile(
     tl.store(at + 2 * tiles, top, mask=rows < count)
 
 
-@triton.jit
-def _place(
-    index: tl.tensor, count: tl.tensor, tiles: tl.tensor, BM: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """A tile's first row, and its number among the columns."""
-    first, within = index // (GROUP * tiles) * GROUP, index % (GROUP * tiles)
-    height = tl.minimum(tl.cdiv(count, BM) - first, GROUP)
-    return (first + within % height) * BM, within // height
-
-
-@triton.jit(do_not_specialize=["count", "steps"], do_not_specialize_on_alignment=["targets"])
+@triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["targets"])
 def product_kernel(
     targets: tl.tensor,
     hidden: tl.tensor,
@@ -176,7 +153,6 @@ def product_kernel(
     vocab: tl.tensor,
     inner: tl.tensor,
     outer: tl.tensor,
-    steps: tl.tensor,
     WIDTH: tl.constexpr,
     CAPPED: tl.constexpr,
     FORM: tl.constexpr,
@@ -188,13 +164,19 @@ def product_kernel(
 ) -> None:
     head = (targets, bias, shifts, out, out_stride, count, vocab, inner, outer)
     tiles, program = tl.cdiv(vocab, BN), tl.program_id(0)
-    if again is None:
-        # Flattened, a tile's first loads run beside the epilogue of the one before.
-        last = tl.cdiv(count, BM) * tiles - 1
-        for step in tl.range(steps, flatten=True, disable_licm=True):
-            row, tile = _place(
-                tl.minimum(program + step * tl.num_programs(0), last), count, tiles, BM
-            )
+    # The second run has few programs with many tiles each, since nearly always they return at once.
+    STEPS: tl.constexpr = 1 if again is None else REPEATS
+    spans = tl.cdiv(tiles, STEPS)
+    first, within = program // (GROUP * spans) * GROUP, program % (GROUP * spans)
+    height = tl.minimum(tl.cdiv(count, BM) - first, GROUP)
+    row = (first + within % height) * BM
+    if again is not None:
+        rows = row + tl.arange(0, BM)
+        if tl.max(tl.load(again + rows, mask=rows < count, other=0), 0) == 0:
+            return
+    for step in tl.range(STEPS, num_stages=1, disable_licm=True):
+        tile = within // height * STEPS + step
+        if tile < tiles:
             _tile(
                 row,
                 tile,
@@ -211,29 +193,6 @@ def product_kernel(
                 BN,
                 BK,
             )
-    else:
-        row, span = _place(program, count, tl.cdiv(tiles, steps), BM)
-        rows = row + tl.arange(0, BM)
-        if tl.max(tl.load(again + rows, mask=rows < count, other=0), 0) != 0:
-            for step in tl.range(steps, num_stages=1, disable_licm=True):
-                tile = span * steps + step
-                if tile < tiles:
-                    _tile(
-                        row,
-                        tile,
-                        hidden,
-                        weight,
-                        partials,
-                        head,
-                        WIDTH,
-                        CAPPED,
-                        FORM,
-                        DESCRIPTORS,
-                        UPCAST,
-                        BM,
-                        BN,
-                        BK,
-                    )
 
 
 @triton.jit(do_not_specialize_on_alignment=["targets"])
@@ -288,15 +247,6 @@ def uses_descriptors(device: torch.device) -> bool:
     return device.type != "cuda" or torch.cuda.get_device_capability(device) >= (9, 0)
 
 
-def _multiprocessors(device: torch.device) -> int:
-    """The interpreter gets few, so that it too runs several tiles a program."""
-    return (
-        torch.cuda.get_device_properties(device).multi_processor_count
-        if device.type == "cuda"
-        else 3
-    )
-
-
 def score(
     hidden: Tensor,
     weight: Tensor,
@@ -323,23 +273,14 @@ def score(
         TensorDescriptor.from_tensor(tensor, [size, tile.depth]) if descriptors else tensor
         for tensor, size in ((hidden, tile.rows), (weight, tile.columns))
     ]
-    target = (
-        TensorDescriptor.from_tensor(out, [tile.rows, tile.columns // 4]) if descriptors else out
-    )
     shared = {"CAPPED": bool(transform.inner), "FORM": form}
-    heights = triton.cdiv(count, tile.rows)
-    programs = min(
-        heights * tiles, tile.resident * _multiprocessors(hidden.device) or heights * tiles
-    )
-    first = (None, programs, triton.cdiv(heights * tiles, programs))
-    second = (again, heights * triton.cdiv(tiles, _REPEATS), _REPEATS)
-    for only, programs, steps in (first, second):
-        fixed = interpreted() or only is not None or not tile.resident
+    for only in (None, again):
         launch(
             product_kernel,
-            programs,
-            *(targets, *operands, bias, shifts, only, target, out.stride(0), partials),
-            *(count, vocab, *transform, tl.constexpr(steps) if fixed else steps),
+            triton.cdiv(count, tile.rows)
+            * triton.cdiv(tiles, 1 if only is None else REPEATS.value),
+            *(targets, *operands, bias, shifts, only, out, out.stride(0), partials),
+            *(count, vocab, *transform),
             WIDTH=width,
             DESCRIPTORS=descriptors,
             UPCAST=interpreted(),
