@@ -1,14 +1,14 @@
 from rlkern.recipes.questions import Question
 from rlkern.recipes.ranking import Candidate, Group, Ranker
 from rlkern.rewards.explanations import Signals
-from rlkern.rollout import Trajectory
+from rlkern.rollout.trajectory import Trajectory
 from rlkern.tools.score import rank_correlation
 
 
 def group(*candidates, domain=""):
     """Each candidate is (text, nli, coverage)."""
     own = [
-        Candidate(Trajectory((1,), (2,), True, text), Signals(nli, 0, 1, coverage, 10))
+        Candidate(Trajectory((1,)).wrote((2,), text, "eos"), Signals(nli, 0, 1, coverage, 10))
         for text, nli, coverage in candidates
     ]
     return Group(Question("p", "s", "a", domain, ()), own)

@@ -37,7 +37,7 @@ class Processes:
         self._known: Exception | None = None  # a failure that every process has heard of
 
     def close(self) -> None:
-        # gloo aborts at exit if one of its threads is still freeing the last gather's tensors.
+        # gloo can abort at exit if one of its threads is still freeing the last gather's tensors.
         self.accelerator.wait_for_everyone()
         self.accelerator.state.destroy_process_group()
 
