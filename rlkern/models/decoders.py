@@ -15,9 +15,10 @@ from rlkern import kernels
 from rlkern.kernels.decoding import KeyValues, Rows
 from rlkern.kernels.graphs import Graphs
 from rlkern.models.network import Network
-from rlkern.models.packed import Packing, on_device, product_type, run_packed
+from rlkern.models.packed import Packing, on_device, run_packed
 from rlkern.models.padding import pad
 from rlkern.models.prefixes import Prefixes, Segment, Tokens
+from rlkern.ops.call import autocast_dtype
 
 _PREFILL_TOKENS = 8192
 _SMALLEST_GRAPH = 64  # fewer rows than this take as long on a GPU
@@ -155,7 +156,7 @@ class PagedDecoder:
             nonlocal layer
             layer += 1
             if layer == len(self.pools):
-                shape, dtype = (self.capacity, *k.shape[1:]), product_type(v)
+                shape, dtype = (self.capacity, *k.shape[1:]), autocast_dtype(v)
                 self.pools.append(KeyValues(*(k.new_empty(shape, dtype=dtype) for _ in range(2))))
             return attend(q, k, v, self.pools[layer], scale)
 

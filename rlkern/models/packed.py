@@ -17,6 +17,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
 from rlkern.models.prefixes import Segment
+from rlkern.ops.call import autocast_dtype
 
 IMPLEMENTATION = "rlkern_packed"
 Attend = Callable[[Tensor, Tensor, Tensor, float], Tensor]  # q, k and v as [N, heads, D]; the scale
@@ -48,11 +49,6 @@ def run_packed(body: Any, ids: Tensor, positions: Tensor, attend: Attend) -> Ten
         input_ids=ids[None], position_ids=positions[None], use_cache=False, rlkern_attend=attend
     )
     return out.last_hidden_state.squeeze(0)
-
-
-def product_type(tensor: Tensor) -> torch.dtype:
-    kind = tensor.device.type
-    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else tensor.dtype
 
 
 @cache
@@ -106,7 +102,7 @@ class Packing:
         ]
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
-        dtype, depth = product_type(v), q.shape[2]
+        dtype, depth = autocast_dtype(v), q.shape[2]
         # A shared key's gradient is a sum over its sequences, which must not be kept in 16 bits.
         k, v = (
             (t.float() if t.requires_grad and t.itemsize < 4 else t)

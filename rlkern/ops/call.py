@@ -39,7 +39,7 @@ class Call(NamedTuple):
     )
 
 
-def _compute_dtype(tensor: Tensor) -> torch.dtype:
+def autocast_dtype(tensor: Tensor) -> torch.dtype:
     device = tensor.device.type
     cast = tensor.dtype != torch.float64 and torch.is_autocast_enabled(device)
     return torch.get_autocast_dtype(device) if cast else tensor.dtype
@@ -78,9 +78,9 @@ def prepare(
         raise InputError(f"weight must have shape {wanted}, not {list(weight.shape)}")
     if bias is not None:
         check_tensor("bias", bias, weight.shape[:1], device=hidden.device, kind="float")
-    dtype = _compute_dtype(hidden)
+    dtype = autocast_dtype(hidden)
     for name, tensor in (("weight", weight), ("bias", bias)):
-        if tensor is not None and _compute_dtype(tensor) != dtype:
+        if tensor is not None and autocast_dtype(tensor) != dtype:
             raise TypeError(
                 f"{name} has dtype {tensor.dtype} and hidden has {hidden.dtype}; "
                 "cast one of them, or call under torch.autocast"

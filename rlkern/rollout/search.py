@@ -35,12 +35,8 @@ def information(tokenizer: object, passages: Sequence[Passage], tokens: int) -> 
         for i, own in enumerate(passages, 1)
     ]
     # The shortest goes first, and leaves what it does not need to the rest.
-    for left, i in zip(
-        range(len(lines), 0, -1),
-        sorted(range(len(lines)), key=lambda i: len(lines[i])),
-        strict=True,
-    ):
-        lines[i] = shortened(tokenizer, lines[i], tokens // left)
+    for done, i in enumerate(sorted(range(len(lines)), key=lambda i: len(lines[i]))):
+        lines[i] = shortened(tokenizer, lines[i], tokens // (len(lines) - done))
         tokens = max(0, tokens - len(encode_text(tokenizer, lines[i])))
     return _OPEN + "\n".join(lines) + _CLOSE
 
@@ -73,7 +69,7 @@ class SearchEnvironment:
             actions = {i: action(own.turns[-1]) for i, own in going.items()}
             queries = {i: own[1] for i, own in actions.items() if own and own[0] == "search"}
             distinct = list(dict.fromkeys(queries.values()))
-            found = self.retriever.search(distinct, self.top_k) if distinct else []
+            found = self.retriever.search(distinct, self.top_k)
             blocks = {
                 query: information(rollouts.policy.tokenizer, passages, self.observation_tokens)
                 for query, passages in zip(distinct, found, strict=True)

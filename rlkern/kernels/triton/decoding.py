@@ -15,7 +15,7 @@ __all__ = ["attend", "linear"]
 
 
 @triton.jit
-def _dot(a, b, WIDEN: tl.constexpr):  # type: ignore[no-untyped-def]
+def _dot(a: tl.tensor, b: tl.tensor, WIDEN: tl.constexpr) -> tl.tensor:
     if WIDEN:
         a, b = a.to(tl.float32), b.to(tl.float32)
     return tl.dot(a, b, input_precision="ieee")
