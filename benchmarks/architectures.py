@@ -20,8 +20,9 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 import rlkern
 from rlkern.models.policy import Policy
 from rlkern.options import InputError
+from rlkern.rollout.local import Engine
 from rlkern.rollout.rollouts import Rollouts
-from rlkern.rollout.sampler import Engine, Sampling
+from rlkern.rollout.sampler import Sampling
 
 VOCAB, MOST_PARAMETERS = 128, 30_000_000
 _NAMES = {

@@ -7,8 +7,9 @@ import torch
 
 from rlkern.models.policy import Policy, whole
 from rlkern.models.tuning import Tuning
+from rlkern.rollout.local import Engine
 from rlkern.rollout.rollouts import Rollouts
-from rlkern.rollout.sampler import Engine, Sampling
+from rlkern.rollout.sampler import Sampling
 from tests import tiny
 from tests.oracle import error
 from tests.test_policy import ARCHITECTURES, PROMPTS, alone, logprobs, trajectories, with_gradients

@@ -14,8 +14,9 @@ from rlkern.models.prefixes import Prefixes
 from rlkern.models.text import encode_prompt
 from rlkern.models.tuning import Tuning
 from rlkern.rollout.draw import draw
+from rlkern.rollout.local import Engine
 from rlkern.rollout.rollouts import Rollouts
-from rlkern.rollout.sampler import Engine, Sampling
+from rlkern.rollout.sampler import Sampling
 from rlkern.rollout.trajectory import Trajectory
 from rlkern.train.batches import Unit, micro_batches
 from tests import tiny
@@ -230,7 +231,7 @@ def test_a_head_that_does_more_is_refused():
 def scripted(monkeypatch, *steps):
     tokens = iter(steps)
     monkeypatch.setattr(
-        "rlkern.rollout.sampler.draw", lambda *args: (next(tokens), [0.0] * len(args[-1]))
+        "rlkern.rollout.local.draw", lambda *args: (next(tokens), [0.0] * len(args[-1]))
     )
 
 

@@ -1,39 +1,43 @@
-"""The sampler interface, and the built-in engine.
+"""The sampler interface, and how a sampler is chosen."""
 
-It does not use `generate`, so a model's own generation config cannot change the settings.
-"""
-
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from functools import partial
-from random import Random
-from typing import Any, NamedTuple, Protocol
+from time import perf_counter
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-import torch
-from torch import nn
-
-from rlkern import kernels
-from rlkern.kernels.graphs import Graphs
-from rlkern.models.decoders import PagedDecoder, PlainDecoder
-from rlkern.models.policy import Policy, bind
 from rlkern.models.prefixes import Tokens
-from rlkern.options import DivergedError
-from rlkern.rollout.draw import draw
+from rlkern.options import InputError, check_count, check_number, imported
+
+if TYPE_CHECKING:
+    from rlkern.models.policy import Policy
+
+_BATCH_ROWS = 64
 
 
 @dataclass(frozen=True)
 class Sampling:
+    """How tokens are drawn. As in transformers: the temperature, then top-k, top-p and min-p."""
+
     temperature: float = 1.0  # 0 is greedy
     top_p: float = 1.0
     stop: tuple[str, ...] = ()  # a completion ends with the token that completes one of these
+    top_k: int = 0  # 0 keeps all
+    min_p: float = 0.0  # as a share of the likeliest token's probability
+
+    def __post_init__(self) -> None:
+        check_number("temperature", self.temperature, at_least=0)
+        check_number("top_p", self.top_p, above=0, at_most=1)
+        check_count("top_k", self.top_k, at_least=0)
+        check_number("min_p", self.min_p, at_least=0, at_most=1)
+        if "" in self.stop:
+            raise InputError("a stop text must not be empty")
 
 
 class Request(NamedTuple):
     prompt: Tokens
     max_tokens: int
-    seed: int  # a row's draws depend on nothing else, such as its batch or its process
+    seed: int  # a row's draws depend on nothing else, such as its batch or its rank
 
 
 class Completion(NamedTuple):
@@ -43,75 +47,119 @@ class Completion(NamedTuple):
 
 
 class Sampler(Protocol):
-    """`--sampler module:function` names a function from a `Policy` to one of these."""
+    """Turns requests into completions, in one running batch that rows join and leave."""
+
+    path: str  # one line: which engine this is, and the reason for any fallback
+    exact: bool  # false if the loss must correct for the sampler, by importance weights
 
     def loaded(self) -> AbstractContextManager[Any]:
-        """Takes up `policy.weights()` as they are now. Every process enters this together."""
+        """A round of sampling with the policy's weights as they are now.
 
-    def generate(self, requests: Sequence[Request], settings: Sampling) -> list[Completion]:
-        """One completion for each request, in order. It is called only inside `loaded`."""
+        Every rank enters it together. Leaving it drops the rows that have not ended.
+        """
+
+    def advance(
+        self, requests: Mapping[Hashable, Request], settings: Sampling
+    ) -> dict[Hashable, Completion]:
+        """Adds `requests`, to be drawn by `settings`, and runs until at least one row has ended.
+
+        Returns the rows that have ended, by their keys; or nothing, if no row is left.
+        """
+
+    def metrics(self) -> dict[str, float]:
+        """Figures for the log, since the last call."""
 
 
-class Engine:
-    """Samples from a replica of the policy. Between rollouts it holds no weights and no cache."""
+def generate(sampler: Sampler, requests: Sequence[Request], settings: Sampling) -> list[Completion]:
+    """One completion for each request, in order. No other row may be running."""
+    ended = sampler.advance(dict(enumerate(requests)), settings)
+    while len(ended) < len(requests):
+        ended |= sampler.advance({}, settings)
+    return [ended[index] for index in range(len(requests))]
 
-    def __init__(self, policy: Policy) -> None:
-        self.policy, self.replica, self.graphs = policy, policy.replica(), Graphs(policy.device)
-        self.paged: PagedDecoder | None = None
-        linear = kernels.select("auto", policy.device, policy.dtype).decoding.linear
-        for module in self.replica.model.modules():
-            if type(module) is nn.Linear:
-                module.forward = partial(lambda own, x: linear(x, own.weight, own.bias), module)  # type: ignore[method-assign]
+
+class Meter:
+    """Counts a sampler's work, for `Sampler.metrics`."""
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self.seconds = 0.0
+        self.tokens = 0
+        self.places = 0  # the tokens that a full batch would have given in the same steps
 
     @contextmanager
-    def loaded(self) -> Iterator[None]:
-        bind(self.replica.model, dict(self.policy.weights()))
-        self.paged = PagedDecoder(self.replica, self.graphs)
+    def timing(self) -> Iterator[None]:
+        start = perf_counter()
         try:
             yield
         finally:
-            self.paged.close()
-            self.paged = None
-            bind(self.replica.model, None)
+            self.seconds += perf_counter() - start
 
-    def generate(self, requests: Sequence[Request], settings: Sampling) -> list[Completion]:
-        assert self.paged, "generate is called inside `loaded`"
-        longest = max(len(request.prompt) + request.max_tokens for request in requests)
-        decoder = self.paged if longest <= self.policy.packs_to else PlainDecoder(self.replica)
-        sources = [Random(request.seed) for request in requests]
-        tokens: list[list[int]] = [[] for _ in requests]
-        logprobs: list[list[float]] = [[] for _ in requests]
-        stops: dict[int, str] = {}
-        rows = list(range(len(requests)))
-        with torch.inference_mode(), self.policy.autocast():
-            logits = decoder.start([r.prompt for r in requests], [r.max_tokens for r in requests])
-            while True:
-                drawn = draw(
-                    logits, settings.temperature, settings.top_p, [sources[r] for r in rows]
-                )
-                for row, token, logprob in zip(rows, *drawn, strict=True):
-                    if not math.isfinite(logprob):
-                        raise DivergedError("the model's logits are not finite")
-                    tokens[row].append(token)
-                    logprobs[row].append(logprob)
-                    if stop := self._stop(tokens[row], requests[row].max_tokens, settings.stop):
-                        stops[row] = stop
-                if not (rows := [row for row in rows if row not in stops]):
-                    break
-                logits = decoder.step(rows, [tokens[row][-1] for row in rows])
-        return [
-            Completion(tuple(tokens[i]), tuple(logprobs[i]), stops[i]) for i in range(len(tokens))
-        ]
-
-    def _stop(self, tokens: list[int], budget: int, texts: tuple[str, ...]) -> str | None:
-        if tokens[-1] in self.policy.eos_ids:
-            return "eos"
-        if texts:
-            tail = decode(self.policy, tokens[-max(len(text.encode()) for text in texts) :])
-            if any(text in tail for text in texts):
-                return "text"
-        return "length" if len(tokens) >= budget else None
+    def read(self) -> dict[str, float]:
+        found = {}
+        if self.tokens:
+            found["sampling/tokens_per_second"] = self.tokens / self.seconds
+            found["sampling/batch_fill"] = self.tokens / self.places
+        self.reset()
+        return found
 
 
-def decode(policy: Policy, tokens: Sequence[int]) -> str:
+class Batched:
+    """A `Sampler` from a user's object with `loaded` and `generate`, which gets whole batches."""
+
+    def __init__(self, engine: Any, rows: int | None, name: str) -> None:
+        self.engine, self.rows, self.meter = engine, rows or _BATCH_ROWS, Meter()
+        self.path = f"{name}, in batches of {self.rows}"
+        self.exact = getattr(engine, "exact", True)
+        self.waiting: dict[Hashable, tuple[Request, Sampling]] = {}
+
+    @contextmanager
+    def loaded(self) -> Iterator[None]:
+        try:
+            with self.engine.loaded():
+                yield
+        finally:
+            self.waiting.clear()
+
+    def advance(
+        self, requests: Mapping[Hashable, Request], settings: Sampling
+    ) -> dict[Hashable, Completion]:
+        self.waiting |= {key: (request, settings) for key, request in requests.items()}
+        if not self.waiting:
+            return {}
+        _, oldest = next(iter(self.waiting.values()))
+        keys = [key for key, (_, asked) in self.waiting.items() if asked == oldest][: self.rows]
+        with self.meter.timing():
+            replies = list(self.engine.generate([self.waiting.pop(key)[0] for key in keys], oldest))
+        if len(replies) != len(keys):
+            raise InputError(
+                f"the sampler gave {len(replies)} completions for {len(keys)} requests"
+            )
+        lengths = [len(tokens) for tokens, _, _ in replies]
+        self.meter.tokens += sum(lengths)
+        self.meter.places += self.rows * max(lengths)
+        return {
+            key: Completion(tuple(tokens), tuple(logprobs), stop)
+            for key, (tokens, logprobs, stop) in zip(keys, replies, strict=True)
+        }
+
+    def metrics(self) -> dict[str, float]:
+        return self.meter.read()
+
+
+def make_sampler(name: str | None, policy: "Policy", rows: int | None) -> Sampler:
+    """The built-in engine for None, vLLM for "vllm", or the user's `module:function`.
+
+    `rows` is the most rows at a time. With None, each engine chooses.
+    """
+    if name is None:
+        from rlkern.rollout.local import Engine
+
+        return Batched(Engine(policy), rows, "the built-in engine")
+    return Batched(imported("sampler", name)(policy), rows, name)
+
+
+def decode(policy: "Policy", tokens: Sequence[int]) -> str:
     return policy.tokenizer.decode(tokens, skip_special_tokens=True)

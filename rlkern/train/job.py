@@ -14,8 +14,9 @@ from transformers.utils.logging import disable_progress_bar
 from rlkern.kernels.native import keep_freed_memory
 from rlkern.models.policy import Policy
 from rlkern.options import imported
+from rlkern.rollout.local import Engine
 from rlkern.rollout.rollouts import Rollouts, derived_seed
-from rlkern.rollout.sampler import Engine, Sampler, Sampling
+from rlkern.rollout.sampler import Sampler, Sampling
 from rlkern.train.config import SamplingConfig
 from rlkern.train.processes import Processes
 
