@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlkern.models.head import Head
+from rlkern.models.lm_head import Head
 from rlkern.models.packed import Packing, on_device, run_packed
 from rlkern.models.padding import pad
 from rlkern.models.prefixes import Prefixes, Tokens

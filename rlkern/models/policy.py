@@ -12,9 +12,11 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from rlkern.models import tuning as tune
-from rlkern.models.head import find_head, unsupported
+from rlkern.models.fsdp import Root, shard
+from rlkern.models.layers import add_liger, checkpoint_layers, fuse_norms
+from rlkern.models.lm_head import find_head, unsupported
 from rlkern.models.loading import pretrained, pretrained_model
+from rlkern.models.lora import add_lora
 from rlkern.models.network import Network
 from rlkern.models.probing import packing_limit
 from rlkern.models.text import encode_after_reply
@@ -75,14 +77,14 @@ class Policy(Network):
         samples = torch.cat([p.detach().flatten()[:64].float().cpu() for p in model.parameters()])
         self.fingerprint = hashlib.sha256(samples.numpy().tobytes()).hexdigest()
 
-        tune.add_liger(model, device) if tuning.liger else tune.fuse_norms(model)
-        adapted: Any = tune.add_lora(model, tuning) if tuning.lora_rank else None
+        add_liger(model, device) if tuning.liger else fuse_norms(model)
+        adapted: Any = add_lora(model, tuning) if tuning.lora_rank else None
         self._template, self._adapted = _hollow(nn.ModuleList([model, adapted]))
         self._template.to(device)
         if tuning.gradient_checkpointing:
-            tune.checkpoint_layers(model)
-        self.root = tune.Root(model)
-        tune.shard(self.root, device, self.dtype) if tuning.fsdp else model.to(device)
+            checkpoint_layers(model)
+        self.root = Root(model)
+        shard(self.root, device, self.dtype) if tuning.fsdp else model.to(device)
 
     @staticmethod
     def load(

@@ -7,7 +7,7 @@ from torch import Tensor
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from rlkern.models.decoders import PlainDecoder
-from rlkern.models.head import unsupported
+from rlkern.models.lm_head import unsupported
 from rlkern.models.network import Network
 from rlkern.models.packed import CannotPackError
 

@@ -13,7 +13,8 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from rlkern.models.head import output_logits, plain_linears, probe, replaced, stand_in, unsupported
+from rlkern.models.lm_head import output_logits, plain_linears, probe, stand_in, unsupported
+from rlkern.models.patching import replaced
 from rlkern.ops import linear_logprobs, token_logprobs
 from rlkern.ops.checks import IGNORE_INDEX, check_tensor, check_unsynced, is_sharded, mask_faults
 from rlkern.options import InputError

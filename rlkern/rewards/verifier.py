@@ -14,7 +14,7 @@ from transformers import (
     AutoTokenizer,
 )
 
-from rlkern.models.head import find_head
+from rlkern.models.lm_head import find_head
 from rlkern.models.loading import pretrained, pretrained_model
 from rlkern.models.padding import pad
 from rlkern.models.text import defuse, encode_prompt

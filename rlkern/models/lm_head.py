@@ -4,15 +4,14 @@ Config names are not enough: the same one multiplies in one architecture and div
 So the head is made to return known logits, and what the model does to them is read off its output.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from rlkern.models.patching import current_forward, replaced
 from rlkern.ops.checks import is_sharded
 from rlkern.options import InputError
 
@@ -44,11 +43,6 @@ def unsupported(model: nn.Module, reason: str) -> InputError:
     return InputError(f"{type(model).__name__} is not supported: {reason}")
 
 
-def _forward_slot(linear: nn.Module) -> str:
-    """accelerate's device hooks wrap `forward`, and keep the module's own under another name."""
-    return "_old_forward" if hasattr(linear, "_hf_hook") else "forward"
-
-
 def plain_linears(head: Any, *, cast_only: bool = False) -> list[nn.Linear]:
     """The linear layers, one of which is the whole head; none if the head is anything else.
 
@@ -58,28 +52,13 @@ def plain_linears(head: Any, *, cast_only: bool = False) -> list[nn.Linear]:
     linears = [head.original_module, *head.modules_to_save.values()] if wrapped else [head]
 
     def plain(module: Any) -> bool:
-        own = getattr(getattr(module, _forward_slot(module), None), "__func__", None)
-        if (getattr(type(module), "forward", None) if cast_only else own) is not nn.Linear.forward:
+        bound = getattr(current_forward(module), "__func__", None)
+        forward = getattr(type(module), "forward", None) if cast_only else bound
+        if forward is not nn.Linear.forward:
             return False
         return type(module.weight) in (Tensor, nn.Parameter) or is_sharded(module.weight)
 
     return linears if all(map(plain, linears)) else []
-
-
-@contextmanager
-def replaced(
-    linears: list[nn.Linear], forward: Callable[[nn.Linear, Tensor], Any]
-) -> Iterator[None]:
-    """Runs `forward` inside each layer's own call, where FSDP and offloading have its weights."""
-    slots = [(vars(linear), _forward_slot(linear)) for linear in linears]
-    before = [attributes.get(slot) for attributes, slot in slots]
-    for linear, (attributes, slot) in zip(linears, slots, strict=True):
-        attributes[slot] = partial(forward, linear)
-    try:
-        yield
-    finally:
-        for own, (attributes, slot) in zip(before, slots, strict=True):
-            attributes.pop(slot) if own is None else attributes.update({slot: own})
 
 
 def stand_in(values: Tensor, linear: nn.Linear, hidden: Tensor) -> Tensor:

@@ -1,0 +1,65 @@
+"""The one way in which rlkern changes what a module does, and the way back.
+
+A patch is set on the instance, so the class, the weights and their names stay as they are. Patches
+stack, and a deep copy of a patched model is patched in the same way, on its own modules.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+_BELOW = "rlkern_below"  # on a patch: what the instance held before it, or None
+
+
+def _slot(module: nn.Module) -> str:
+    """accelerate's device hooks wrap `forward`, and keep the module's under another name."""
+    return "_old_forward" if hasattr(module, "_hf_hook") else "forward"
+
+
+def current_forward(module: nn.Module) -> Any:
+    """What a call of the module runs now, inside any hooks."""
+    return getattr(module, _slot(module), None)
+
+
+def _install(module: nn.Module, patch: Callable[..., Any]) -> None:
+    setattr(patch, _BELOW, vars(module).get(_slot(module)))
+    vars(module)[_slot(module)] = patch
+
+
+def _uninstall(module: nn.Module) -> None:
+    below = getattr(vars(module).pop(_slot(module)), _BELOW)
+    if below is not None:
+        vars(module)[_slot(module)] = below
+
+
+def replace_forward(module: nn.Module, forward: Callable[..., Any]) -> None:
+    """From now on `module(*args)` runs `forward(module, *args)`."""
+    _install(module, partial(forward, module))
+
+
+def wrap_forward(module: nn.Module, wrapper: Callable[..., Any]) -> None:
+    """From now on `module(*args)` runs `wrapper(inner, *args)`, where `inner` is what it ran."""
+    _install(module, partial(wrapper, current_forward(module)))
+
+
+@contextmanager
+def replaced(modules: Iterable[nn.Module], forward: Callable[..., Any]) -> Iterator[None]:
+    """`replace_forward` for the length of a block.
+
+    It runs inside each module's call, where FSDP and offloading have the module's weights.
+    """
+    with ExitStack() as undo:
+        for module in modules:
+            replace_forward(module, forward)
+            undo.callback(_uninstall, module)
+        yield
+
+
+def restore_forwards(model: nn.Module) -> None:
+    """Takes every patch off the model's modules."""
+    for module in model.modules():
+        while hasattr(current_forward(module), _BELOW):
+            _uninstall(module)
