@@ -9,7 +9,7 @@ from unittest.mock import patch
 import torch
 
 import rlkern
-from rlkern.kernels import products
+from rlkern.kernels.head import matmuls
 from tests import oracle
 
 
@@ -35,8 +35,8 @@ def ratios(spread: float, sampled: bool, rows: int) -> list[float]:
 
 
 if __name__ == "__main__":
-    for name, multiply in (("GPU", wide_multiply), ("CPU", products.multiply)):
-        with patch.multiple(products, multiply=multiply, product_dtype=lambda dtype, device: dtype):
+    for name, multiply in (("GPU", wide_multiply), ("CPU", matmuls.multiply)):
+        with patch.multiple(matmuls, multiply=multiply, matmul_dtype=lambda dtype, device: dtype):
             table = [ratios(*case) for case in product((0.1, 1, 4), (False, True), (40, 1000))]
         for label, column in zip(("log-probs", "dX", "dW"), zip(*table, strict=True), strict=True):
             print(f"{name} {label}: {min(column):.2f} to {max(column):.2f}")

@@ -10,11 +10,10 @@ from typing import Any
 import torch
 
 from benchmarks.grid import GPU_HEADS
-from rlkern import kernels
-from rlkern.kernels import products
-from rlkern.kernels.interface import LOGPROB, Transform
-from rlkern.kernels.routes import CANDIDATE_TILES
-from rlkern.kernels.triton import product
+from rlkern.kernels import head
+from rlkern.kernels.head import matmuls, triton_matmul
+from rlkern.kernels.head.contract import LOGPROB, Transform
+from rlkern.kernels.head.routes import CANDIDATE_TILES
 from rlkern.tools.bench.cases import Case, Data
 from rlkern.tools.bench.measure import interleaved
 
@@ -29,12 +28,12 @@ def measure(case: Case, device: torch.device, row_backends: tuple[str, ...]) -> 
     block = hidden.new_empty(len(hidden), case.vocab + -case.vocab % 64)[:, : case.vocab]
 
     def library(name: str) -> torch.Tensor:
-        products.project(hidden, weight, None, block)
-        rows = kernels.select(name, device, hidden.dtype).rows
+        matmuls.project(hidden, weight, None, block)
+        rows = head.select(name, device, hidden.dtype).rows
         return rows.score(block, targets, picked, transform, exponentiate=True)
 
     fused = partial(
-        product.score, hidden, weight, None, targets, picked, transform, block, "factored"
+        triton_matmul.score, hidden, weight, None, targets, picked, transform, block, "factored"
     )
     steps: dict[str, Callable[[], Any]] = {name: partial(library, name) for name in row_backends}
     tiles = {str(list(tile)): tile for tile in CANDIDATE_TILES}
@@ -47,7 +46,7 @@ def measure(case: Case, device: torch.device, row_backends: tuple[str, ...]) -> 
         else:
             if errors[name] <= TOLERANCE:
                 steps[name] = partial(fused, tile)
-    steps["bare"] = partial(products.project, hidden, weight, None, block)
+    steps["bare"] = partial(matmuls.project, hidden, weight, None, block)
     interleaved(steps, device, 1)
     seconds = interleaved(steps, device, 9)
     best = min((name for name in seconds if name != "bare"), key=seconds.__getitem__)

@@ -1,4 +1,4 @@
-// The arguments of one row-kernel launch. rlkern/kernels/native.py checks them.
+// The arguments of one row-kernel launch. rlkern/kernels/head/native.py checks them.
 #pragma once
 
 #include <cstdint>

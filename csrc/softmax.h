@@ -1,4 +1,4 @@
-// The row kernels, written once for the host and the device. rlkern/kernels/interface.py defines
+// The row kernels, written once for the host and the device. rlkern/kernels/head/contract.py defines
 // their results.
 //
 //   score         reads a row of V logits

@@ -16,21 +16,15 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
-from rlkern.kernels.decoding import KeyValues, Rows
-from rlkern.kernels.encoder import Norm, Packing, Positions
-from rlkern.kernels.interface import Transform
-from rlkern.kernels.routes import CANDIDATE_TILES, DEFAULT_TILE
-from rlkern.kernels.triton import (
-    decoding,
-    encoder,
-    gathered,
-    groups,
-    policy,
-    preference,
-    product,
-    rows,
-    scaling,
-)
+from rlkern.kernels.attention import triton as decoding
+from rlkern.kernels.attention.reference import KeyValues, Rows
+from rlkern.kernels.deberta import triton as deberta
+from rlkern.kernels.deberta.reference import Norm, Packing, Positions
+from rlkern.kernels.head import triton_matmul, triton_rows, triton_scaling
+from rlkern.kernels.head.contract import Transform
+from rlkern.kernels.head.routes import CANDIDATE_TILES, DEFAULT_TILE
+from rlkern.kernels.losses import triton_advantages, triton_policy, triton_preference
+from rlkern.kernels.support import triton as support
 from rlkern.objectives.advantages import Shaping
 from rlkern.objectives.policy import PolicyBatch, PolicySettings
 from rlkern.objectives.preference import PreferenceBatch, PreferenceSettings
@@ -84,8 +78,8 @@ def launch_all(count, value):
     ]:
         logits = torch.empty(count, 50304, dtype=dtype)[:, :50257]
         for store in (False, True)[: 1 + (dtype != torch.float16)]:
-            stats = rows.score(logits, ids, floats, transform, exponentiate=store)
-        rows.gradient(logits, ids, floats, transform, stats, floats, floats, logits)
+            stats = triton_rows.score(logits, ids, floats, transform, exponentiate=store)
+        triton_rows.gradient(logits, ids, floats, transform, stats, floats, floats, logits)
 
     hidden, weight = (torch.empty(size, 1024, dtype=torch.bfloat16) for size in (count, 50257))
     out = torch.empty(count, 50304, dtype=torch.bfloat16)[:, :50257]
@@ -95,26 +89,28 @@ def launch_all(count, value):
         (weight[:, 0].clone(), capped, "factored"),
     ]:
         block = out.view(torch.float16) if form == "logits" else out
-        product.score(hidden, weight, bias, ids, floats, transform, block, form, DEFAULT_TILE)
-    rows.gradient(out.view(torch.float16), ids, floats, plain, stats, floats, floats, out)
+        triton_matmul.score(hidden, weight, bias, ids, floats, transform, block, form, DEFAULT_TILE)
+    triton_rows.gradient(out.view(torch.float16), ids, floats, plain, stats, floats, floats, out)
     for tile in CANDIDATE_TILES:
-        product.score(hidden, weight, None, ids, floats, plain, out, "factored", tile)
-    scaling.scale_into(torch.empty(count, 64), floats.sum(), hidden[:, :64].contiguous())
-    gathered.dots(hidden, weight, torch.zeros(count, count, dtype=torch.long))
-    gathered.bag_sums(weight, ids.clone(), floats, ids.clone(), torch.bfloat16)
+        triton_matmul.score(hidden, weight, None, ids, floats, plain, out, "factored", tile)
+    triton_scaling.scale_into(torch.empty(count, 64), floats.sum(), hidden[:, :64].contiguous())
+    support.dots(hidden, weight, torch.zeros(count, count, dtype=torch.long))
+    support.bag_sums(weight, ids.clone(), floats, ids.clone(), torch.bfloat16)
 
-    groups.advantages(floats, ids.clone(), by_std=False)
-    groups.t2t_advantages(
+    triton_advantages.advantages(floats, ids.clone(), by_std=False)
+    triton_advantages.t2t_advantages(
         floats, floats, floats.bool(), ids.clone(), Shaping(count, 1, value / 4), by_std=True
     )
-    groups.t2t_advantages(floats.bool(), ids.clone(), None, ids.int(), Shaping(count), by_std=True)
+    triton_advantages.t2t_advantages(
+        floats.bool(), ids.clone(), None, ids.int(), Shaping(count), by_std=True
+    )
     tokens = torch.zeros(2 * count, count)
     for other in (None, tokens):
         batch = PolicyBatch(tokens.bool(), tokens, other, other, other, None)
-        policy.token_terms(tokens, batch, PolicySettings(beta=value, epsilon=value))
+        triton_policy.token_terms(tokens, batch, PolicySettings(beta=value, epsilon=value))
     for ref, margins in ((tokens, floats), (tokens[:, 0], None)):
         settings = PreferenceSettings(beta=value, length_normalize=margins is None, ld_alpha=value)
-        preference.pair_terms(
+        triton_preference.pair_terms(
             tokens, PreferenceBatch(tokens.bool(), ref, margins, None, None), settings
         )
 
@@ -124,11 +120,11 @@ def launch_all(count, value):
             torch.empty(12, 1025, 64, dtype=dtype),
             torch.zeros(count, 5, dtype=torch.long),
         )
-        encoder.attend(
+        deberta.attend(
             q, k, v, Positions(table, table), Packing((), tiles, tiles), first_only=False
         )
         norm = Norm(torch.empty(768), torch.empty(768), value)
-        encoder.add_norm(torch.empty(count, 768), torch.empty(count, 768, dtype=dtype), norm)
+        deberta.add_norm(torch.empty(count, 768), torch.empty(count, 768, dtype=dtype), norm)
 
     for dtype, depth in ((torch.bfloat16, 64), (torch.bfloat16, 128), (torch.bfloat16, 256)):
         q, k, pool = (
@@ -142,7 +138,7 @@ def launch_all(count, value):
 
 if __name__ == "__main__":
     JITFunction.run = compile_instead
-    product.uses_descriptors = lambda device: TARGET.arch >= 90
+    triton_matmul.uses_descriptors = lambda device: TARGET.arch >= 90
     launch_all(16, 1.0)
     first = len(COMPILED)
     for length in range(17, 81):

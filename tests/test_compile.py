@@ -5,7 +5,7 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import rlkern
-from rlkern.kernels import products
+from rlkern.kernels.head import matmuls
 from tests.oracle import batch, budget, with_grads
 
 BUDGET = budget(14, torch.empty(131))
@@ -79,10 +79,10 @@ def test_inductor_keeps_three_products_and_takes_new_settings(monkeypatch):
         torch.compile(call, fullgraph=True),
         batch(),
         [],
-        products.project,
+        matmuls.project,
     )
     monkeypatch.setattr(
-        products, "project", lambda x, *rest: projected.append(len(x)) or project(x, *rest)
+        matmuls, "project", lambda x, *rest: projected.append(len(x)) or project(x, *rest)
     )
     for epsilon in (0.2, 0.1, 0.3):
         projected.clear()

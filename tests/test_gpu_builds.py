@@ -28,7 +28,7 @@ def reports():
 
 @pytest.mark.parametrize("arch", [80, 90])
 def test_every_triton_kernel_compiles_once_with_no_spills(reports, arch):
-    sources = "".join(path.read_text() for path in ROOT.glob("rlkern/kernels/triton/*.py"))
+    sources = "".join(path.read_text() for path in ROOT.glob("rlkern/kernels/**/triton*.py"))
     compiled = reports[arch]["kernels"]
     assert {own["kernel"] for own in compiled} == set(re.findall(r"def (\w+_kernel)\(", sources))
     assert [own for own in compiled if own["stack"]] == []

@@ -12,7 +12,7 @@ struct Product {
   int64_t rows, inputs, outputs;
 };
 
-// One decoding step of rlkern/kernels/decoding.py, in fp32.
+// One decoding step of rlkern/kernels/attention/reference.py, in fp32.
 struct Paged {
   const float *q, *keys, *values;
   const int32_t* table;

@@ -10,9 +10,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from rlkern.head.checks import IGNORE_INDEX
 from rlkern.objectives.preference import PreferenceBatch, PreferenceSettings, pair_terms
 from rlkern.ops import GRPOLoss, fused_loss, linear_logprobs
-from rlkern.ops.checks import IGNORE_INDEX
 from rlkern.options import InputError, refuse_unused
 
 

@@ -14,11 +14,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from rlkern.head.checks import IGNORE_INDEX
 from rlkern.integrations.trl_shaping import shaped_rewards
+from rlkern.integrations.trl_summaries import summarize, summarized_logprobs
 from rlkern.models.scores import Scores, score_forward
 from rlkern.ops import token_logprobs
-from rlkern.ops.checks import IGNORE_INDEX
-from rlkern.ops.summaries import summarize, summarized_logprobs
 from rlkern.options import InputError
 
 # What each trainer reads from its policy's output, beside the log-probs and the entropy.

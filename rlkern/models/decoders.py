@@ -11,14 +11,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlkern import kernels
-from rlkern.kernels.decoding import KeyValues, Rows
+from rlkern.kernels import attention
+from rlkern.kernels.attention.reference import KeyValues, Rows
 from rlkern.kernels.graphs import Graphs
+from rlkern.kernels.tensors import autocast_dtype
 from rlkern.models.network import Network
 from rlkern.models.packed import Packing, on_device, run_packed
 from rlkern.models.padding import pad
 from rlkern.models.prefixes import Prefixes, Segment, Tokens
-from rlkern.ops.call import autocast_dtype
 
 _PREFILL_TOKENS = 8192
 _SMALLEST_GRAPH = 64  # fewer rows than this take as long on a GPU
@@ -176,7 +176,7 @@ class PagedDecoder:
     def _logits(self) -> Tensor:
         rows = Rows(self.table, *self.inputs[1:])
         weight = self.network.head.linear.weight
-        kernel = kernels.select("auto", weight.device, weight.dtype).decoding.attend
+        kernel = attention.select("auto", weight.device, weight.dtype).attend
         hidden = self._run(
             self.inputs[0],
             rows.positions,

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rlkern.head.checks import is_sharded
 from rlkern.models.patching import current_forward, replaced
-from rlkern.ops.checks import is_sharded
 from rlkern.options import InputError
 
 

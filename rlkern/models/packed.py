@@ -16,8 +16,8 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
+from rlkern.kernels.tensors import autocast_dtype
 from rlkern.models.prefixes import Segment
-from rlkern.ops.call import autocast_dtype
 
 IMPLEMENTATION = "rlkern_packed"
 Attend = Callable[[Tensor, Tensor, Tensor, float], Tensor]  # q, k and v as [N, heads, D]; the scale

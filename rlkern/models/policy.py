@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from rlkern.head.checks import is_sharded
 from rlkern.models.fsdp import Root, shard
 from rlkern.models.layers import add_liger, checkpoint_layers, fuse_norms
 from rlkern.models.lm_head import find_head, unsupported
@@ -21,7 +22,6 @@ from rlkern.models.network import Network
 from rlkern.models.probing import packing_limit
 from rlkern.models.text import encode_after_reply
 from rlkern.models.tuning import Tuning
-from rlkern.ops.checks import is_sharded
 
 _FULL = Tuning()
 

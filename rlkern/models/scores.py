@@ -13,10 +13,10 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
+from rlkern.head.checks import IGNORE_INDEX, check_tensor, check_unsynced, is_sharded, mask_faults
 from rlkern.models.lm_head import output_logits, plain_linears, probe, stand_in, unsupported
 from rlkern.models.patching import replaced
 from rlkern.ops import linear_logprobs, token_logprobs
-from rlkern.ops.checks import IGNORE_INDEX, check_tensor, check_unsynced, is_sharded, mask_faults
 from rlkern.options import InputError
 
 _PROBED: WeakKeyDictionary[nn.Module, tuple[float, float | None] | str] = WeakKeyDictionary()

@@ -14,8 +14,8 @@ from torch.nn.functional import linear
 from transformers.activations import ACT2FN
 from transformers.models.deberta_v2.modeling_deberta_v2 import make_log_bucket_position
 
-from rlkern.kernels import Backend
-from rlkern.kernels.encoder import Norm, Positions
+from rlkern.kernels import deberta
+from rlkern.kernels.deberta.reference import Norm, Positions
 from rlkern.nli.packing import Capacity, Encoded, Packed, pack, unpack
 
 Linear = tuple[Tensor, Tensor]
@@ -59,10 +59,14 @@ def _position_tables(attention: Any, encoder: Any, reach: int, scale: float) -> 
 class PackedDeberta:
     @torch.no_grad()
     def __init__(
-        self, model: Any, device: torch.device, dtype: torch.dtype, reach: int, backend: Backend
+        self, model: Any, device: torch.device, dtype: torch.dtype, reach: int, backend: str
     ) -> None:
         """`model` is an fp32 DebertaV2ForSequenceClassification on the CPU; it is taken apart."""
-        self.device, self.dtype, self.kernels = device, dtype, backend.encoder
+        self.device, self.dtype, self.kernels = (
+            device,
+            dtype,
+            deberta.select(backend, device, dtype),
+        )
         encoder, self.heads = model.deberta.encoder, model.config.num_attention_heads
         self.layers = [self._layer(layer, encoder, reach) for layer in encoder.layer]
         self.embeddings = model.deberta.embeddings.to(device)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rlkern.kernels.encoder import TILE, Packing
+from rlkern.kernels.deberta.reference import TILE, Packing
 
 
 class Encoded(NamedTuple):

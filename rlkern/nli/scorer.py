@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-from rlkern import kernels
-from rlkern.kernels.products import product_dtype
+from rlkern.kernels import backends
+from rlkern.kernels.head.matmuls import matmul_dtype
 from rlkern.models.loading import pretrained, pretrained_model
 from rlkern.models.text import defuse
 from rlkern.nli.deberta import PackedDeberta
@@ -67,7 +67,7 @@ class NLIScorer:
         name = os.fspath(model)
         if dtype not in (None, *_DTYPES):
             raise TypeError(f"dtype must be one of {_DTYPES}, not {dtype!r}")
-        self.device = kernels.resolve_device(device)
+        self.device = backends.resolve_device(device)
         on_gpu = self.device.type == "cuda"
         self.batch_tokens = (16384 if on_gpu else 2048) if batch_tokens is None else batch_tokens
         check_count("batch_tokens", self.batch_tokens)
@@ -86,12 +86,14 @@ class NLIScorer:
 
         packed = config.model_type == "deberta-v2"
         wanted = dtype or (torch.float16 if packed and on_gpu else torch.float32)
-        self.dtype = product_dtype(wanted, self.device)
-        own = kernels.select(backend, self.device, self.dtype)
+        self.dtype = matmul_dtype(wanted, self.device)
+        backend = backends.choose(backend, self.device, self.dtype)
         self._encoder: Any
         if packed:
-            self._encoder = PackedDeberta(network, self.device, self.dtype, self.max_length, own)
-            if on_gpu and own.name.startswith("triton"):
+            self._encoder = PackedDeberta(
+                network, self.device, self.dtype, self.max_length, backend
+            )
+            if on_gpu and backend in backends.TRITON:
                 self._encoder = GraphedEncoder(self._encoder)
         else:
             self._encoder = PaddedEncoder(network.to(self.device, self.dtype), self.tokenizer)

@@ -1,4 +1,4 @@
-"""The public functions: argument checks, the one chunk loop and the autograd functions."""
+"""The public functions: log-probs, losses and advantages."""
 
 from rlkern.ops.advantages import ShapedRewards, group_advantages, t2t_advantages
 from rlkern.ops.logprobs import TokenScores, linear_logprobs, token_logprobs

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rlkern import kernels
+from rlkern.head.checks import Fault, can_read, check_tensor, mask_faults, read_checked
+from rlkern.kernels import losses
 from rlkern.objectives.advantages import Shaping, scale_by_batch, t2t_rewards
-from rlkern.ops.checks import Fault, can_read, check_tensor, mask_faults, read_checked
 from rlkern.options import InputError, check_choice
 
 Values = Tensor | Sequence[float]
@@ -61,7 +61,7 @@ def group_advantages(
     ids = _group_ids(group_ids, values)
     if can_read(values):
         read_checked([Fault(~values.isfinite(), values, "rewards", "must be finite")])
-    formulas = kernels.formulas(backend, values.device, values.dtype)
+    formulas = losses.select(backend, values.device, values.dtype)
     centred = formulas.advantages(values, ids, by_std=scale == "group")
     return scale_by_batch(centred, values) if scale == "batch" else centred
 
@@ -99,7 +99,7 @@ def t2t_advantages(
                 *([] if done is None else mask_faults("finished", done)),
             ]
         )
-    formulas = kernels.formulas(backend, right.device, right.dtype)
+    formulas = losses.select(backend, right.device, right.dtype)
     if ablation:
         rewards = t2t_rewards(right, sizes, done, ids, shaping)
         centred = formulas.advantages(rewards, ids, by_std=scale == "group")

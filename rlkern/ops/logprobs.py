@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from rlkern.ops import run
-from rlkern.ops.call import prepare
-from rlkern.ops.checks import IGNORE_INDEX, check_tokens, checker, scored_tokens, token_faults
-from rlkern.ops.logits import LogitScores
+from rlkern.head import schedule
+from rlkern.head.arguments import prepare
+from rlkern.head.checks import IGNORE_INDEX, check_tokens, checker, scored_tokens, token_faults
+from rlkern.head.logits import LogitScores
 from rlkern.options import check_number
 
 
@@ -43,7 +43,9 @@ def linear_logprobs(
     """
     head = (bias, logit_scale, softcap, temperature, memory_budget, backend)
     inputs, call = prepare(hidden, weight, targets, mask, *head)
-    logprobs, entropies = run.scores(inputs, call._replace(entropy_grad=bool(entropy)), support)
+    logprobs, entropies = schedule.scores(
+        inputs, call._replace(entropy_grad=bool(entropy)), support
+    )
     return TokenScores(logprobs, entropies if entropy else None)
 
 

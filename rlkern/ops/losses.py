@@ -8,22 +8,22 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from rlkern.kernels.interface import score_dtype
-from rlkern.objectives.policy import SAPO_TEMPERATURES, PolicyBatch, PolicySettings
-from rlkern.objectives.preference import PreferenceBatch, PreferenceSettings
-from rlkern.ops import run
-from rlkern.ops.advantages import GroupIds, Values, as_vector, t2t_advantages
-from rlkern.ops.call import Call, prepare
-from rlkern.ops.checks import (
+from rlkern.head import schedule
+from rlkern.head.arguments import Call, prepare
+from rlkern.head.autograd import Metrics
+from rlkern.head.checks import (
     Fault,
     can_read,
     check_tensor,
     read_checked,
     scored_tokens,
 )
-from rlkern.ops.formula import Formula
-from rlkern.ops.plan import UNITS
-from rlkern.ops.schedule import Metrics
+from rlkern.head.chunks import UNITS
+from rlkern.head.formula import Formula
+from rlkern.kernels.tensors import score_dtype
+from rlkern.objectives.policy import SAPO_TEMPERATURES, PolicyBatch, PolicySettings
+from rlkern.objectives.preference import PreferenceBatch, PreferenceSettings
+from rlkern.ops.advantages import GroupIds, Values, as_vector, t2t_advantages
 from rlkern.options import InputError, check_choice, check_number, refuse_unused
 
 
@@ -114,7 +114,7 @@ def fused_loss(
         check_tensor("the objective's result", value, (), kind="float")
         return value, {k: v.detach() if isinstance(v, Tensor) else v for k, v in metrics.items()}
 
-    return LossOutput(*run.loss(checked, inputs, call, support))
+    return LossOutput(*schedule.loss(checked, inputs, call, support))
 
 
 def grpo_loss(
@@ -198,7 +198,7 @@ def grpo_loss(
     )
     formula = Formula(settings, batch, backend)
     call = call._replace(entropy_grad=entropy_coef != 0)
-    return LossOutput(*run.loss(formula, inputs, call, support))
+    return LossOutput(*schedule.loss(formula, inputs, call, support))
 
 
 def t2t_grpo_loss(
@@ -295,4 +295,4 @@ def dpo_loss(
     formula = Formula(settings, batch, backend)
     live = None if weights is None else (weights != 0).repeat(2)[:, None] & call.scored
     call = call._replace(unit="pair", live=live)
-    return LossOutput(*run.loss(formula, inputs, call, support))
+    return LossOutput(*schedule.loss(formula, inputs, call, support))

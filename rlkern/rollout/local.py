@@ -12,7 +12,7 @@ from random import Random
 import torch
 from torch import nn
 
-from rlkern import kernels
+from rlkern.kernels import attention
 from rlkern.kernels.graphs import Graphs
 from rlkern.models.decoders import PagedDecoder, PlainDecoder
 from rlkern.models.policy import Policy, bind
@@ -27,7 +27,7 @@ class Engine:
     def __init__(self, policy: Policy) -> None:
         self.policy, self.replica, self.graphs = policy, policy.replica(), Graphs(policy.device)
         self.paged: PagedDecoder | None = None
-        linear = kernels.select("auto", policy.device, policy.dtype).decoding.linear
+        linear = attention.select("auto", policy.device, policy.dtype).linear
         for module in self.replica.model.modules():
             if type(module) is nn.Linear:
                 module.forward = partial(lambda own, x: linear(x, own.weight, own.bias), module)  # type: ignore[method-assign]

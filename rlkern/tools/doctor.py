@@ -6,7 +6,7 @@ from importlib.util import find_spec
 
 import torch
 
-from rlkern import kernels
+from rlkern.kernels import backends
 from rlkern.ops import linear_logprobs
 
 
@@ -45,11 +45,11 @@ def main(config: Config) -> None:
     gpu = torch.cuda.is_available()
     print(f"torch {torch.__version__}; GPU: {torch.cuda.get_device_name() if gpu else 'none'}")
     failed = False
-    for name in kernels.NAMES:
+    for name in backends.NAMES:
         device = torch.device("cuda" if gpu and name != "cpu" else "cpu")
         dtype = torch.bfloat16 if name == "triton-product" else torch.float32
-        found = kernels.find(name, device, dtype)
-        if isinstance(found, str):
+        found = backends.obstacle(name, device, dtype)
+        if found:
             no_gpu = not gpu and name != "cpu"
             print(f"{name:15}off: {_without_gpu(name) if no_gpu else found}")
             continue

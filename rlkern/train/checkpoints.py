@@ -17,8 +17,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from rlkern.head.checks import is_sharded
 from rlkern.models.policy import whole
-from rlkern.ops.checks import is_sharded
 from rlkern.options import InputError
 from rlkern.train import folder as files
 from rlkern.train.run import Run

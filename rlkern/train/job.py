@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from transformers.utils.logging import disable_progress_bar
 
-from rlkern.kernels.native import keep_freed_memory
+from rlkern.kernels.tensors import keep_freed_memory
 from rlkern.models.policy import Policy
 from rlkern.options import imported
 from rlkern.rollout.local import Engine

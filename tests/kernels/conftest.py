@@ -37,4 +37,4 @@ def triton_device():
 @pytest.fixture
 def narrow_products(monkeypatch):
     """Makes the CPU multiply in the inputs' own 16-bit dtype, as a GPU does."""
-    monkeypatch.setattr("rlkern.kernels.products.product_dtype", lambda dtype, device: dtype)
+    monkeypatch.setattr("rlkern.kernels.head.matmuls.matmul_dtype", lambda dtype, device: dtype)

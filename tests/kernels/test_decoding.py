@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from rlkern import kernels
-from rlkern.kernels.decoding import KeyValues, Rows
+from rlkern.kernels import attention
+from rlkern.kernels.attention.reference import KeyValues, Rows
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -21,7 +21,7 @@ def test_attention_reads_only_a_rows_own_slots(backend, dtype, heads, key_heads,
         cache.write(table[line, :position], *torch.randn(2, position, key_heads, depth))
     q, (k, v) = 3 * torch.randn(4, heads, depth), torch.randn(2, 4, key_heads, depth)
 
-    out = kernels.select(backend, q.device, dtype).decoding.attend(q, k, v, cache, rows, 0.2)
+    out = attention.select(backend, q.device, dtype).attend(q, k, v, cache, rows, 0.2)
     assert torch.equal(cache.keys[rows.slots], k.to(dtype))
     assert torch.equal(cache.values[rows.slots], v.to(dtype))
     for row, (line, position) in enumerate(zip(lines, positions, strict=True)):
@@ -39,7 +39,7 @@ def test_attention_reads_only_a_rows_own_slots(backend, dtype, heads, key_heads,
 @pytest.mark.parametrize("lanes", [4, 8, 16])
 @pytest.mark.parametrize("rows", [1, 4, 5, 8, 9, 16, 17, 33, 128, 129])
 def test_the_cpu_product_of_few_rows(monkeypatch, lanes, rows):
-    decoding = kernels.select("cpu", torch.device("cpu"), torch.float32).decoding
+    decoding = attention.select("cpu", torch.device("cpu"), torch.float32)
     if lanes > decoding.module.lanes:
         pytest.skip("this CPU has no such vectors")
     monkeypatch.setattr(decoding.module, "lanes", lanes)

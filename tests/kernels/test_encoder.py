@@ -48,7 +48,7 @@ def test_matches_transformers(tmp_path, backend, changes):
 
 
 def test_fp16_products_on_a_long_pair(tmp_path, backend, monkeypatch):
-    monkeypatch.setattr("rlkern.nli.scorer.product_dtype", lambda dtype, device: dtype)
+    monkeypatch.setattr("rlkern.nli.scorer.matmul_dtype", lambda dtype, device: dtype)
     name, pairs = random_deberta(str(tmp_path), **SMALL), [*PAIRS, (" ".join(WORDS), "w1")]
     scorer = NLIScorer(name, device=DEVICE, dtype=torch.float16, backend=backend)
     expected = stock(name, torch.device("cpu"), torch.float32)(pairs)

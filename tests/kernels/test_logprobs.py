@@ -240,7 +240,7 @@ def test_empty_batches(backend, shape):
 @pytest.mark.parametrize("frozen", [False, True])
 def test_packed_input_that_is_not_read_on_the_host(backend, monkeypatch, frozen):
     """Rows with a target of -100 then stay in their chunk."""
-    monkeypatch.setattr("rlkern.ops.plan.can_read", lambda tensor: False)
+    monkeypatch.setattr("rlkern.head.chunks.can_read", lambda tensor: False)
     hidden, weight, targets, mask = (
         t.flatten(0, 1) if i != 1 else t for i, t in enumerate(batch())
     )

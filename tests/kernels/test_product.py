@@ -9,8 +9,8 @@ import torch
 
 import rlkern
 from benchmarks import routes as route_benchmark
-from rlkern import kernels
-from rlkern.kernels import routes
+from rlkern.kernels import backends, head
+from rlkern.kernels.head import routes
 from rlkern.tools.bench.cases import Case
 from tests import oracle
 from tests.oracle import Watch, batch, budget, doubles, with_grads
@@ -22,7 +22,9 @@ FUSED = {"backend": "triton-product"}
 @pytest.fixture(params=["own loads", "pointer loads"])
 def loads(request, monkeypatch):
     if request.param == "pointer loads":
-        monkeypatch.setattr("rlkern.kernels.triton.product.uses_descriptors", lambda device: False)
+        monkeypatch.setattr(
+            "rlkern.kernels.head.triton_matmul.uses_descriptors", lambda device: False
+        )
 
 
 @pytest.mark.parametrize(("width", "vocab"), [(64, 256), (72, 301)])
@@ -63,7 +65,7 @@ def test_many_tiles_with_one_overflowing_row(loads):
 @pytest.mark.parametrize("tile", routes.CANDIDATE_TILES, ids=lambda tile: str(list(tile)))
 def test_each_candidate_tile(tile, monkeypatch):
     """Several tiles each way, with a row that overflows."""
-    monkeypatch.setattr(kernels, "_load", partial(kernels._load, tile=tile))
+    monkeypatch.setattr(head, "_load", partial(head._load, tile=tile))
     hidden, weight, targets, _ = batch(1, 130, 136, 300, torch.bfloat16)
     hidden.data[0, -1] *= 100
     leaves, exact = [hidden, weight], doubles(hidden, weight)
@@ -92,7 +94,7 @@ def test_forward_has_no_library_product_and_the_same_bits_in_every_form():
 
 
 def test_views_holes_and_minus_infinity(monkeypatch):
-    monkeypatch.setattr("rlkern.ops.plan.can_read", lambda tensor: False)
+    monkeypatch.setattr("rlkern.head.chunks.can_read", lambda tensor: False)
     hidden = torch.randn(49).bfloat16()[1:].view(6, 8).requires_grad_()
     weight = torch.randn(8, 5).bfloat16().T.requires_grad_()
     bias, targets = (
@@ -124,8 +126,8 @@ def test_the_sweep_gives_a_table_that_routes(tmp_path, monkeypatch):
     monkeypatch.setenv("RLKERN_ROUTES", str(tmp_path / "routes.json"))
 
     def fused(card, width, dtype=torch.bfloat16):
-        monkeypatch.setattr(kernels, "_card", lambda device: (card, True))
-        return kernels.select("auto", torch.device("cuda"), dtype, width).product is not None
+        monkeypatch.setattr(backends, "card", lambda device: (card, True))
+        return head.select("auto", torch.device("cuda"), dtype, width).product is not None
 
     assert fused("Card", 2048)
     assert not (

@@ -174,7 +174,7 @@ def test_activation_checkpointing(backend, rows, reentrant):
 
 @pytest.mark.parametrize("rows", [7, 100])
 def test_an_odd_vocabulary_is_multiplied_in_two_parts(backend, rows, monkeypatch):
-    monkeypatch.setattr("rlkern.kernels.products._NEEDS_ALIGNMENT", ("cpu", "cuda"))
+    monkeypatch.setattr("rlkern.kernels.head.matmuls._NEEDS_ALIGNMENT", ("cpu", "cuda"))
     hidden, weight, targets, mask = batch(vocab=33)
     leaves, advantages = [hidden, weight, torch.randn(33).requires_grad_()], torch.randn(4, 1)
     options = {"bias": leaves[2], "memory_budget": budget(rows, weight), "backend": backend}

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from rlkern.kernels.products import product_dtype
+from rlkern.kernels.head.matmuls import matmul_dtype
 from rlkern.ops import dpo_loss, grpo_loss
 from rlkern.tools.bench.cases import BETA, Data
 
@@ -39,7 +39,7 @@ def _backward(data: Data, loss: Tensor, logprobs: Tensor | None = None) -> Outco
 
 def bare(data: Data) -> Step:
     """Three products (two if frozen) into buffers that exist, in the device's faster dtype."""
-    dtype = product_dtype(data.hidden.dtype, data.device)
+    dtype = matmul_dtype(data.hidden.dtype, data.device)
     x, w = data.hidden.detach()[data.mask].to(dtype), data.weight.detach().to(dtype)
     w = torch.nn.functional.pad(w, (0, 0, 0, -len(w) % 64))  # a library is slow on odd sizes
     logits = x.new_empty(len(x), len(w))

@@ -1,0 +1,98 @@
+"""The checked arguments that every function on hidden states shares."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from rlkern.head.checks import check_tensor, check_tokens, is_sharded, scored_tokens
+from rlkern.head.sharded import Shard, check_same_batch, localize
+from rlkern.kernels import backends
+from rlkern.kernels.head.contract import Transform
+from rlkern.kernels.tensors import autocast_dtype
+from rlkern.options import InputError, check_choice, check_count, check_number
+
+
+class Inputs(NamedTuple):
+    """The differentiable tensors, or their gradients."""
+
+    hidden: Tensor  # [N, H]
+    weight: Tensor
+    bias: Tensor | None
+
+
+class Call(NamedTuple):
+    targets: Tensor  # [N] or [B, L]
+    mask: Tensor | None
+    scored: Tensor
+    transform: Transform
+    dtype: torch.dtype  # of the inputs, after autocast
+    memory_budget: int
+    backend: str
+    entropy_grad: bool = False  # whether the entropy is differentiable
+    unit: str = "token"  # the most tokens that the objective couples
+    live: Tensor | None = None  # false where the loss has no derivative
+    skip_dead: bool = False  # whether `scored` leaves out rows that `mask` and `targets` keep
+    shard: Shard | None = None
+    observe: Callable[[Tensor | slice, Tensor, Tensor], None] | None = (
+        None  # sees each chunk's logits
+    )
+
+
+def _default_budget(weight: Tensor, shard: Shard | None) -> int:
+    """Room for 2,048 rows on a GPU and 1,024 on a CPU. With fewer, updating dW is memory-bound."""
+    columns = shard.widest if shard else weight.shape[0]
+    if weight.is_cpu:
+        return 1 << 28 if columns < 65000 else 1 << 30
+    # A second chunk would bring an fp32 sum of dW, so a first one of that size costs no memory.
+    return max(1 << 30, 4 * (columns + -columns % 64) * weight.shape[1])
+
+
+def prepare(
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    mask: Tensor | None,
+    bias: Tensor | None,
+    logit_scale: float,
+    softcap: float | None,
+    temperature: float,
+    memory_budget: int | None,
+    backend: str,
+) -> tuple[Inputs, Call]:
+    shard = None
+    if is_sharded(weight):
+        if torch.compiler.is_compiling():
+            raise InputError("a sharded weight cannot be used under torch.compile")
+        hidden, weight, bias, shard = localize(hidden, weight, bias)
+    check_tokens("hidden", hidden, targets, mask)
+    check_tensor("weight", weight, device=hidden.device, kind="float")
+    if weight.dim() != 2 or weight.shape[1] != hidden.shape[-1] or len(weight) == 0:
+        wanted = f"[vocabulary, {hidden.shape[-1]}] to match hidden"
+        raise InputError(f"weight must have shape {wanted}, not {list(weight.shape)}")
+    if bias is not None:
+        check_tensor("bias", bias, weight.shape[:1], device=hidden.device, kind="float")
+    dtype = autocast_dtype(hidden)
+    for name, tensor in (("weight", weight), ("bias", bias)):
+        if tensor is not None and autocast_dtype(tensor) != dtype:
+            raise TypeError(
+                f"{name} has dtype {tensor.dtype} and hidden has {hidden.dtype}; "
+                "cast one of them, or call under torch.autocast"
+            )
+    check_number("logit_scale", logit_scale, above=0)
+    check_number("temperature", temperature, above=0)
+    if softcap is not None:
+        check_number("softcap", softcap, above=0)
+    if memory_budget is None:
+        memory_budget = _default_budget(weight, shard)
+    check_count("memory_budget", memory_budget)
+    check_choice("backend", backend, ("auto", *backends.NAMES))
+
+    targets = targets.long()
+    scored = scored_tokens(targets, mask)
+    if shard:
+        check_same_batch(shard, hidden, targets, scored)
+    transform = Transform.of(logit_scale, softcap, temperature)
+    call = Call(targets, mask, scored, transform, dtype, memory_budget, backend, shard=shard)
+    return Inputs(hidden.flatten(0, -2), weight, bias), call

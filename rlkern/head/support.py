@@ -1,0 +1,102 @@
+"""Log-probs under a softmax over each token's own few ids, with no dense product."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+from torch.nn.functional import embedding
+
+from rlkern.head.arguments import Call, Inputs
+from rlkern.head.checks import Fault, check_tensor, check_unsynced, checker, token_faults
+from rlkern.head.logits import LogitScores
+from rlkern.head.opaque import opaque
+from rlkern.kernels import support as support_kernels
+from rlkern.kernels.tensors import score_dtype
+from rlkern.options import InputError
+
+
+@opaque(lambda hidden, weight, ids, _: hidden.new_empty(ids.shape, dtype=score_dtype(hidden.dtype)))
+def support_logits(hidden: Tensor, weight: Tensor, ids: Tensor, backend: str) -> Tensor:
+    return support_kernels.select(backend, hidden.device, hidden.dtype).dots(hidden, weight, ids)
+
+
+@opaque(
+    lambda source, index, _, offsets, dtype, __: source.new_empty(
+        offsets.shape[0] - 1, source.shape[1], dtype=dtype
+    )
+)
+def support_sums(
+    source: Tensor,
+    index: Tensor,
+    coefficients: Tensor,
+    offsets: Tensor,
+    dtype: torch.dtype,
+    backend: str,
+) -> Tensor:
+    gathered = support_kernels.select(backend, source.device, source.dtype)
+    return gathered.bag_sums(source, index, coefficients, offsets, dtype)
+
+
+class _SupportLogits(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, ids: Tensor, backend: str) -> Tensor:
+        ctx.save_for_backward(hidden, weight, ids)
+        ctx.backend = backend
+        return support_logits(hidden, weight, ids, backend)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> Any:
+        hidden, weight, ids = ctx.saved_tensors
+        (count, size), flat, grads = ids.shape, ids.flatten(), upstream.flatten().contiguous()
+        hidden_grad = weight_grad = None
+        if ctx.needs_input_grad[0]:
+            starts = torch.arange(count + 1, device=ids.device) * size
+            hidden_grad = support_sums(weight, flat, grads, starts, hidden.dtype, ctx.backend)
+        if ctx.needs_input_grad[1]:
+            # Sorting by id gives each row of dW to one sum, in a fixed order. Padding has no
+            # gradient, and is spread over all ids so that it makes no sum long.
+            vocab = weight.shape[0]
+            spread = torch.arange(flat.shape[0], device=ids.device) % vocab
+            ordered, order = flat.where(flat >= 0, spread).sort(stable=True)
+            starts = torch.searchsorted(ordered, torch.arange(vocab + 1, device=ids.device))
+            rows = order // size
+            weight_grad = support_sums(
+                hidden, rows, grads[order], starts, weight.dtype, ctx.backend
+            )
+        return hidden_grad, weight_grad, None, None
+
+
+def support_logprobs(inputs: Inputs, call: Call, support: Tensor) -> Tensor:
+    """`support` is [..., K] ids, padded with -1. An id that is listed twice counts once."""
+    (hidden, weight, bias), targets, scored = inputs, call.targets, call.scored
+    if call.shard:
+        raise InputError("support cannot be used with a sharded weight")
+    check_tensor("support", support, device=hidden.device, kind="integer")
+    if support.shape[:-1] != targets.shape or support.shape[-1] == 0:
+        wanted = f"{[*targets.shape, 'K']} with K of 1 or more"
+        raise InputError(f"support must have shape {wanted}, not {list(support.shape)}")
+    vocab, support = weight.shape[0], support.long()
+    outside = scored[..., None] & ((support < -1) | (support >= vocab))
+    absent = scored & (support != targets[..., None]).all(-1)
+    # With the entropy, the dense pass has already made this call's one host sync.
+    check = check_unsynced if call.entropy_grad else checker(call.mask, targets)
+    check(
+        [
+            *token_faults(targets, call.mask, scored, vocab),
+            Fault(outside, support, "support", "must be an id in the vocabulary, or -1"),
+            Fault(absent, targets, "targets", "must be in its row of support"),
+        ]
+    )
+    ids = support.where(scored[..., None] & ~outside, -1).flatten(0, -2).contiguous().sort().values
+    ids[:, 1:] = ids[:, 1:].masked_fill(ids[:, 1:] == ids[:, :-1], -1)
+    hidden = hidden.masked_fill(~scored.reshape(-1, 1), 0)
+    logits = _SupportLogits.apply(hidden, weight, ids, call.backend)
+    if bias is not None:
+        # Unlike indexing, an embedding's backward adds in a fixed order on every device.
+        logits = logits + embedding(ids.clamp(min=0), bias.to(logits.dtype)[:, None])[..., 0]
+    levels = call.transform.level(logits).masked_fill(ids < 0, -torch.inf)
+    columns = (ids == targets.reshape(-1, 1)).int().argmax(1).where(scored.flatten(), -1)
+    logprobs, _ = LogitScores.apply(levels, columns, call.transform.outer, call.backend)
+    return logprobs.view(targets.shape)
