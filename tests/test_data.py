@@ -8,8 +8,7 @@ import pytest
 
 from rlkern.recipes.pair_files import read_pair
 from rlkern.recipes.questions import read_question
-from rlkern.train import data
-from rlkern.train.data import read_rows
+from rlkern.train.data import read_rows, sources
 from rlkern.train.data.arrow import hub_rows
 
 CLEAN = [("Who, é?", "007"), ("Two\nlines", "1.50")]
@@ -189,7 +188,7 @@ def test_only_a_hub_name_goes_to_the_hub(tmp_path, monkeypatch, source, message)
     def hub(source):
         raise ValueError("asked the hub")
 
-    monkeypatch.setattr(data, "hub_rows", hub)
+    monkeypatch.setattr(sources, "hub_rows", hub)
     monkeypatch.chdir(tmp_path)
     (tmp_path / "here").mkdir()
     with pytest.raises(ValueError, match=message):

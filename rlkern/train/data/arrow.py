@@ -1,42 +1,30 @@
 """Parquet files and hub data sets, whose columns have types. Their libraries load on first use."""
 
-import math
 from collections.abc import Iterable, Iterator
 from itertools import count
 from typing import Any
 
 from rlkern.options import InputError
-from rlkern.train.data.header import make_row
+from rlkern.train.data.header import make_row, plain
 from rlkern.train.data.row import Row
 
 _BATCH = 4096
 
 
-def _plain(value: Any) -> Any:
-    """`value` in JSON's types."""
-    if value is None or isinstance(value, (str, int)):
-        return value
-    if isinstance(value, float):
-        return value if math.isfinite(value) else None
-    if isinstance(value, (list, tuple)):
-        return [_plain(item) for item in value]
-    if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
-    return {"bytes": len(value)} if isinstance(value, bytes) else str(value)
-
-
 def _column(array: Any) -> list[Any]:
     if array.type == "float32":  # widening would turn 0.1 into 0.10000000149
         array = array.cast("string").cast("float64")
-    return _plain(array.to_pylist())
+    return plain(array.to_pylist())
 
 
 def _rows(source: str, batches: Iterable[Any]) -> Iterator[Row]:
     numbers = count(1)
     for batch in batches:
-        header = batch.schema.names
+        header = tuple(batch.schema.names)
         for cells in zip(*map(_column, batch.columns), strict=True):
-            yield make_row(f"{source}, row {next(numbers)}", header, cells)
+            row = make_row(f"{source}, row {next(numbers)}", header, cells)
+            row.null_filled = True
+            yield row
 
 
 def parquet_rows(path: str) -> Iterator[Row]:

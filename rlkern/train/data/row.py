@@ -2,11 +2,10 @@
 
 import json
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-from rlkern.models.text import Prompt
 from rlkern.options import InputError
 
 MAX_CHARACTERS = 100_000  # in one value
@@ -14,7 +13,11 @@ ABSENT: Any = object()
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _DECIMAL_COMMA = re.compile(r"-?\d[\d.]*,\d+")
-_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](?:role|content)["']""")
+MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](?:role|content|from)["']""")
+
+
+class Unusable(InputError):
+    """A row that is well formed but teaches nothing, such as one whose answer is empty."""
 
 
 class _WrittenFloat(float):
@@ -42,10 +45,11 @@ def parse_json(text: str, place: str) -> Any:
         raise InputError(f"{place}: not valid JSON ({error})") from None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Row:
-    """A name may be dotted, as in `reward_model.ground_truth`, to reach into an object.
+    """One record of a data set, with its place for error messages.
 
+    A name may be dotted, as in `reward_model.ground_truth`, to reach into an object.
     A method that takes several names reads the first of those columns that the row has.
     """
 
@@ -53,6 +57,17 @@ class Row:
     values: dict[str, Any]  # by lower-case column name; JSON's types only
     delimiter: str = ""  # of the table that the row is from, where every cell is text
     mapped: Collection[str] = ()  # the names that --columns set, which win over other names
+    given: dict[str, Any] | None = None  # names and values as given, where `values` differs
+    null_filled: bool = False  # Arrow gives each object the keys of every other row, as nulls
+    notations: Collection[str] = ()  # how the file as a whole may be naming the right choice
+
+    @property
+    def columns(self) -> dict[str, Any]:
+        """What a reward function gets: each column by its name as written, and in lower case."""
+        return self.values | (self.given or {})
+
+    def unusable(self, problem: str) -> Unusable:
+        return Unusable(f"{self.place}: {problem}")
 
     def error(self, problem: str) -> InputError:
         return InputError(f"{self.place}: {problem}")
@@ -72,22 +87,29 @@ class Row:
     def has(self, *names: str) -> bool:
         return any(self.get(name) not in (None, "") for name in names)
 
+    def filled(self, *names: str) -> str | None:
+        """The first of these names whose value is not null, an empty text or an empty list."""
+        for name in self._preferred(names):
+            if self.get(name) not in (None, "", []):
+                return name
+        return None
+
     def text(self, *names: str) -> str:
         """Text, or a number as it was written."""
-        return self.checked(*self._first(names))
+        return self.checked(*self.first(names))
 
     def texts(self, *names: str) -> list[str]:
         """A list of one text or more. A single text counts as a list of one."""
-        name, value = self._first(names)
+        name, value = self.first(names)
         if self.delimiter and isinstance(value, str) and value.lstrip().startswith("["):
             value = self.items(name)
         values = value if isinstance(value, list) else [value]
         return [self.checked(name, one) for one in values or [None]]
 
-    def prompt(self, *names: str) -> Prompt:
-        """Text, or the turns of a list of {role, content} messages."""
-        name, value = self._first(names)
-        if isinstance(value, str) and _MESSAGES.match(value):
+    def prompt(self, *names: str) -> str | tuple[tuple[str, str], ...]:
+        """Text, or each message's role and content. `read_prompt` reads all that a model sees."""
+        name, value = self.first(names)
+        if isinstance(value, str) and MESSAGES_AS_TEXT.match(value):
             value = self.items(name)
         if not isinstance(value, list):
             return self.checked(name, value)
@@ -104,18 +126,21 @@ class Row:
     def items(self, name: str) -> list[Any]:
         """An optional list. In a CSV cell, a list is written as JSON."""
         values = self.get(name) or []
-        if isinstance(values, str):
-            values = parse_json(values, f"{self.place}, {name!r}")
+        values = self.parsed(name, values)
         if not isinstance(values, list):
             raise self.error(f"{name!r} must be a list")
         return values
+
+    def parsed(self, name: str, value: Any) -> Any:
+        """A list or an object, which may have been stored as JSON text."""
+        return parse_json(value, f"{self.place}, {name!r}") if isinstance(value, str) else value
 
     def checked(self, name: str, value: Any) -> str:
         if isinstance(value, (bool, list, dict)):
             raise self.error(f"{name!r} must be text or a number, not {json.dumps(value)[:60]}")
         text = "" if value is None else str(value).strip()
         if not text:
-            raise self.error(f"{name!r} is empty")
+            raise self.unusable(f"{name!r} is empty")
         if len(text) > MAX_CHARACTERS:
             raise self.error(f"{name!r} is over the limit of {MAX_CHARACTERS} characters")
         if not text.isascii() and _SURROGATE.search(text):
@@ -132,8 +157,12 @@ class Row:
         wanted, found = " or ".join(map(repr, names)), ", ".join(map(repr, self.values))
         return self.error(f"there is no {wanted} column; the columns are {found[:200]}")
 
-    def _first(self, names: tuple[str, ...]) -> tuple[str, Any]:
-        for name in [name for name in names if name in self.mapped] or names:
+    def _preferred(self, names: Sequence[str]) -> Sequence[str]:
+        return (self.mapped and [name for name in names if name in self.mapped]) or names
+
+    def first(self, names: Sequence[str]) -> tuple[str, Any]:
+        """The first of these names that the row has, even if it is empty, and its value."""
+        for name in self._preferred(names):
             if (value := self.get(name, ABSENT)) is not ABSENT:
                 return name, value
         raise self.missing(*names)

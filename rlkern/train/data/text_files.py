@@ -2,7 +2,7 @@
 
 import csv
 from collections.abc import Iterator
-from itertools import chain, repeat
+from itertools import chain
 
 from rlkern.options import InputError
 from rlkern.train.data.header import make_row
@@ -31,7 +31,7 @@ def _peek(path: str) -> tuple[str, Iterator[str]]:
 def _object_row(place: str, item: object) -> Row:
     if not isinstance(item, dict):
         raise InputError(f"{place}: a row must be a JSON object")
-    return make_row(place, item, item.values())
+    return make_row(place, tuple(item), item.values())
 
 
 def json_rows(path: str) -> Iterator[Row]:
@@ -64,6 +64,8 @@ def table_rows(path: str) -> Iterator[Row]:
                     f"{len(header)}; put quotes around values that hold {delimiter!r}"
                 )
             else:
-                yield make_row(place, header, chain(cells, repeat("")), delimiter)
+                yield make_row(
+                    place, tuple(header), cells + [""] * (len(header) - len(cells)), delimiter
+                )
     except csv.Error as error:
         raise InputError(f"{path}, line {reader.line_num}: not valid CSV ({error})") from None
