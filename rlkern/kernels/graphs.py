@@ -8,10 +8,14 @@ from torch import Tensor
 
 
 class Graphs:
-    """Its graphs share their memory, so a result lasts only until any of them runs again."""
+    """Its graphs share their memory, so a result lasts only until any of them runs again.
 
-    def __init__(self, device: torch.device) -> None:
-        self.enabled = device.type == "cuda"
+    If functions `may_wait` for the GPU, the first is tried under torch's sync check, which is
+    process-wide: meanwhile, another thread that waits for the GPU gets an error.
+    """
+
+    def __init__(self, device: torch.device, *, may_wait: bool = True) -> None:
+        self.enabled, self.may_wait = device.type == "cuda", may_wait
         self.stream = torch.cuda.Stream(device) if self.enabled else None
         self.latest: torch.cuda.CUDAGraph | None = None  # keeps the shared memory alive
 
@@ -27,7 +31,7 @@ class Graphs:
         # Not torch.cuda.graph, which empties the allocator's cache for every capture.
         with torch.cuda.stream(self.stream):
             function()  # compiles and allocates what a capture may not
-            self.enabled = self.latest is not None or _never_waits(function)
+            self.enabled = not self.may_wait or self.latest is not None or _never_waits(function)
             if self.enabled:
                 pool = self.latest.pool() if self.latest else None
                 graph.capture_begin(pool, capture_error_mode="thread_local")

@@ -1,11 +1,12 @@
 """Replays the packed encoder as CUDA graphs, one for each bucket of token counts."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from rlkern.kernels.graphs import Graphs
 from rlkern.nli.deberta import PackedDeberta
 from rlkern.nli.packing import Capacity, Encoded, pack, unpack
 
@@ -20,18 +21,11 @@ def bucket(needed: Capacity) -> Capacity:
     return Capacity(tokens, tokens // _TOKENS_PER_SEQUENCE)
 
 
-class _Graph(NamedTuple):
-    graph: torch.cuda.CUDAGraph
-    buffer: Tensor
-    logits: Tensor
-
-
 class GraphedEncoder:
     def __init__(self, encoder: PackedDeberta) -> None:
-        self.encoder = encoder
-        self.graphs: dict[Capacity, _Graph] = {}
-        # Graphs run one at a time and each result is copied at once, so they can share memory.
-        self.pool = torch.cuda.graph_pool_handle()
+        self.encoder, self.graphs = encoder, Graphs(encoder.device, may_wait=False)
+        # Each bucket's input buffer, and the graph that reads it.
+        self.captured: dict[Capacity, tuple[Tensor, Callable[[], Tensor]]] = {}
 
     # A buffer made in inference mode could not be written outside it.
     @torch.inference_mode()
@@ -39,22 +33,10 @@ class GraphedEncoder:
         capacity = bucket(Capacity.of(batch))
         host = pack(batch, capacity).pin_memory()
         with torch.cuda.device(self.encoder.device):
-            if capacity not in self.graphs:
-                self.graphs[capacity] = self._capture(host.to(self.encoder.device), capacity)
-            graph, buffer, logits = self.graphs[capacity]
+            if capacity not in self.captured:
+                buffer = host.to(self.encoder.device)
+                logits = partial(self.encoder.logits, unpack(buffer, capacity, ()))
+                self.captured[capacity] = buffer, self.graphs.capture(logits)
+            buffer, replay = self.captured[capacity]
             buffer.copy_(host, non_blocking=True)
-            graph.replay()
-            return logits[: len(batch)].clone()
-
-    def _capture(self, buffer: Tensor, capacity: Capacity) -> _Graph:
-        packed, graph, stream = (
-            unpack(buffer, capacity, ()),
-            torch.cuda.CUDAGraph(),
-            torch.cuda.Stream(),
-        )
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            self.encoder.logits(packed)  # compiles the kernels, which a capture may not do
-        with torch.cuda.graph(graph, self.pool, stream, capture_error_mode="thread_local"):
-            logits = self.encoder.logits(packed)
-        return _Graph(graph, buffer, logits)
+            return replay()[: len(batch)].clone()  # the next replay overwrites it

@@ -1,12 +1,14 @@
 """The packed DeBERTa encoder against transformers, on random weights."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 
 from benchmarks.nli import WORDS, made_up_pairs, random_deberta, stock
 from rlkern.nli import NLIScorer
-from rlkern.nli.graphs import bucket
-from rlkern.nli.packing import Capacity, pack, unpack
+from rlkern.nli.graphs import GraphedEncoder, bucket
+from rlkern.nli.packing import Capacity
 
 SMALL = {
     "hidden_size": 48,
@@ -57,14 +59,18 @@ def test_fp16_products_on_a_long_pair(tmp_path, backend, monkeypatch):
 
 
 @torch.no_grad()
-def test_a_graph_bucket_gives_the_batch_its_own_result(tmp_path):
+def test_a_graph_bucket_gives_the_batch_its_own_result(tmp_path, monkeypatch):
+    if DEVICE.type == "cpu":  # the same buffers, with the encoder run again in place of a replay
+        monkeypatch.setattr(torch.Tensor, "pin_memory", lambda self: self)
+        monkeypatch.setattr(torch.cuda, "device", nullcontext)
     name = random_deberta(str(tmp_path), **SMALL | ARCHITECTURES["v2"])
     scorer = NLIScorer(name, device=DEVICE, dtype=torch.float32, backend="triton")
     encoder = getattr(scorer._encoder, "encoder", scorer._encoder)
     (batch,) = scorer._batches({pair: i for i, pair in enumerate(PAIRS[:4])})
-    capacity = bucket(Capacity.of(batch))
-    padded = encoder.logits(unpack(pack(batch, capacity).to(DEVICE), capacity, ()))
-    torch.testing.assert_close(padded[:4], encoder(batch))
+    graphed = GraphedEncoder(encoder)
+    results = [graphed(part) for part in (batch[:2], batch[2:])]
+    assert len(graphed.captured) == 1
+    torch.testing.assert_close(torch.cat(results), encoder(batch))
 
 
 def test_buckets_are_few_and_hold_their_batch():
