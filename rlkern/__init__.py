@@ -22,6 +22,7 @@ __all__ = [  # noqa: F405
     "linear_logprobs",
     "model_logprobs",
     "patch",
+    "sft_loss",
     "t2t_advantages",
     "t2t_grpo_loss",
     "token_logprobs",

@@ -40,6 +40,7 @@ CALLS = {
     "dpo": lambda x, w, t, m: (
         rlkern.dpo_loss(x, w, t, m, rows(m), normalizer=5, memory_budget=BUDGET).loss
     ),
+    "sft": lambda x, w, t, m: rlkern.sft_loss(x, w, t, m, memory_budget=BUDGET).loss,
     "own": lambda x, w, t, m: (
         rlkern.fused_loss(lambda logp: logp.sum(1).logsumexp(0), x, w, t, m, unit="batch").loss
     ),

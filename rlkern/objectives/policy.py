@@ -57,7 +57,8 @@ class PolicySettings:
 
     @property
     def clipped(self) -> bool:
-        return self.loss_type not in ("cispo", "sapo")
+        """Whether the surrogate is PPO's clip, which is the one that Triton's kernel computes."""
+        return self.loss_type in ("dapo", "grpo", "bnpo", "dr_grpo")
 
     @property
     def by_sequence(self) -> bool:

@@ -2,7 +2,7 @@
 
 from rlkern.ops.advantages import ShapedRewards, group_advantages, t2t_advantages
 from rlkern.ops.logprobs import TokenScores, linear_logprobs, token_logprobs
-from rlkern.ops.losses import LossOutput, dpo_loss, fused_loss, grpo_loss, t2t_grpo_loss
+from rlkern.ops.losses import LossOutput, dpo_loss, fused_loss, grpo_loss, sft_loss, t2t_grpo_loss
 from rlkern.ops.modules import DPOLoss, GRPOLoss
 
 __all__ = [
@@ -16,6 +16,7 @@ __all__ = [
     "group_advantages",
     "grpo_loss",
     "linear_logprobs",
+    "sft_loss",
     "t2t_advantages",
     "t2t_grpo_loss",
     "token_logprobs",

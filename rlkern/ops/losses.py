@@ -23,6 +23,7 @@ from rlkern.head.formula import Formula
 from rlkern.kernels.tensors import score_dtype
 from rlkern.objectives.policy import SAPO_TEMPERATURES, PolicyBatch, PolicySettings
 from rlkern.objectives.preference import PreferenceBatch, PreferenceSettings
+from rlkern.objectives.supervised import SupervisedBatch
 from rlkern.ops.advantages import GroupIds, Values, as_vector, t2t_advantages
 from rlkern.options import InputError, check_choice, check_number, refuse_unused
 
@@ -117,6 +118,29 @@ def fused_loss(
     return LossOutput(*schedule.loss(checked, inputs, call, support))
 
 
+def sft_loss(
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    mask: Tensor | None,
+    *,
+    normalizer: float | Tensor | None = None,
+    support: Tensor | None = None,
+    bias: Tensor | None = None,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    temperature: float = 1.0,
+    memory_budget: int | None = None,
+    backend: str = "auto",
+) -> LossOutput:
+    """The mean negative log-likelihood of the scored tokens. `normalizer` counts tokens."""
+    head = (bias, logit_scale, softcap, temperature, memory_budget, backend)
+    inputs, call = prepare(hidden, weight, targets, mask, *head)
+    batch = SupervisedBatch(call.scored, _normalizer(normalizer, call))
+    formula = Formula("supervised", None, batch, backend)
+    return LossOutput(*schedule.loss(formula, inputs, call, support))
+
+
 def grpo_loss(
     hidden: Tensor,
     weight: Tensor,
@@ -196,7 +220,7 @@ def grpo_loss(
         _per_token("weights", weights, call, per_row=True),
         count,
     )
-    formula = Formula(settings, batch, backend)
+    formula = Formula("policy", settings, batch, backend)
     call = call._replace(entropy_grad=entropy_coef != 0)
     return LossOutput(*schedule.loss(formula, inputs, call, support))
 
@@ -292,7 +316,7 @@ def dpo_loss(
     )
     ref = ref.where(filled if ref.dim() == 1 else call.scored, 0)
     batch = PreferenceBatch(call.scored, ref, margins, weights, _normalizer(normalizer, call))
-    formula = Formula(settings, batch, backend)
+    formula = Formula("preference", settings, batch, backend)
     live = None if weights is None else (weights != 0).repeat(2)[:, None] & call.scored
     call = call._replace(unit="pair", live=live)
     return LossOutput(*schedule.loss(formula, inputs, call, support))

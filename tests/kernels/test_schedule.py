@@ -16,6 +16,7 @@ LOSSES = {
     ),
     "t2t": lambda *a, **k: rlkern.t2t_grpo_loss(*a, [1, 0, 0, 1], [0] * 4, max_length=9, **k),
     "dpo": lambda *a, **k: rlkern.dpo_loss(*a, torch.zeros(4), **k),
+    "sft": rlkern.sft_loss,
     "own": lambda *a, **k: rlkern.fused_loss(lambda logp: logp.sum(1).square().sum(), *a, **k),
 }
 
