@@ -5,7 +5,7 @@ import sys
 from html import escape
 from pathlib import Path
 
-from rlkern.tools.bench.cases import Case
+from rlkern.cli.bench.cases import Case
 
 COLOURS = {"bare": "#c4c9d0", "rlkern": "#1769c2"}
 

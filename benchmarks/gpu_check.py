@@ -103,7 +103,7 @@ def main() -> None:
         for row in pkgutil.resolve_name(args.rows)(torch.device("cuda")):
             print(json.dumps(row), flush=True)
         return
-    from rlkern.tools.bench.measure import machine
+    from rlkern.cli.bench.measure import machine
 
     described = run(["git", "describe", "--always", "--dirty", "--abbrev=40"], 5)
     commit = args.commit or (described["output"][0] if described["status"] == "passed" else None)

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 import rlkern
+from rlkern.cli.bench import table
+from rlkern.cli.bench.cases import Case
+from rlkern.cli.bench.measure import interleaved, machine, run_case
 from rlkern.kernels import resolve_device
-from rlkern.tools.bench import table
-from rlkern.tools.bench.cases import Case
-from rlkern.tools.bench.measure import interleaved, machine, run_case
 
 GPU_HEADS = [(4096, 151936, None), (1024, 151936, None), (2304, 256000, 30.0)]
 OURS = ["bare", "rlkern"]

@@ -20,9 +20,9 @@ import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
+from rlkern.cli.bench.measure import interleaved, machine
 from rlkern.kernels import resolve_device
 from rlkern.nli import NLIScorer
-from rlkern.tools.bench.measure import interleaved, machine
 from rlkern.train.data import read_rows
 
 MODEL = "cross-encoder/nli-deberta-v3-small"

@@ -18,14 +18,14 @@ from transformers import AutoTokenizer
 from rlkern.models.loading import DEFAULT_MODEL
 from rlkern.recipes.questions import Question
 from rlkern.recipes.ranking import Candidate, Group, Ranker
+from rlkern.retrieval import Passage
+from rlkern.retrieval.local import BM25Retriever
 from rlkern.rewards import search_reward
 from rlkern.rewards.embeddings import Embedder
 from rlkern.rewards.explanations import Signals
 from rlkern.rewards.planner import planner_rewards
 from rlkern.rewards.plans import parse_plan
 from rlkern.rewards.similarity import Rubric
-from rlkern.rollout.retrieval import Passage
-from rlkern.rollout.retrieval.local import BM25Retriever
 from rlkern.rollout.trajectory import Trajectory
 from rlkern.train.batches import Unit, micro_batches
 from rlkern.train.checkpoints import Checkpoints, Position

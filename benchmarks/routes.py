@@ -10,12 +10,12 @@ from typing import Any
 import torch
 
 from benchmarks.grid import GPU_HEADS
+from rlkern.cli.bench.cases import Case, Data
+from rlkern.cli.bench.measure import interleaved
 from rlkern.kernels import head
 from rlkern.kernels.head import matmuls, triton_matmul
 from rlkern.kernels.head.contract import LOGPROB, Transform
 from rlkern.kernels.head.routes import CANDIDATE_TILES
-from rlkern.tools.bench.cases import Case, Data
-from rlkern.tools.bench.measure import interleaved
 
 TOLERANCE = 1e-3  # a tile with a larger log-prob error against float64 cannot win
 

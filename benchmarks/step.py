@@ -27,13 +27,13 @@ from accelerate.state import AcceleratorState
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import rlkern
+from rlkern.cli.bench.measure import machine, peak_bytes
 from rlkern.kernels import resolve_device
 from rlkern.models.policy import Policy, compute_dtype
 from rlkern.models.tuning import Tuning
 from rlkern.recipes.grpo import Episode, GRPOConfig, grpo_work
 from rlkern.recipes.stages import dpo_work
 from rlkern.rollout.trajectory import Trajectory
-from rlkern.tools.bench.measure import machine, peak_bytes
 from rlkern.train.checkpoints import Checkpoints, Position
 from rlkern.train.loop import run_steps
 from rlkern.train.run import Run

@@ -5,9 +5,9 @@ from functools import lru_cache
 import pytest
 import torch
 
-from rlkern.tools.bench.cases import Case, Data
-from rlkern.tools.bench.measure import peak_bytes, synchronized
-from rlkern.tools.bench.providers import PROVIDERS, UnsupportedError
+from rlkern.cli.bench.cases import Case, Data
+from rlkern.cli.bench.measure import peak_bytes, synchronized
+from rlkern.cli.bench.providers import PROVIDERS, UnsupportedError
 
 GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if GPU else "cpu")

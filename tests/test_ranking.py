@@ -1,8 +1,8 @@
+from rlkern.cli.score import rank_correlation
 from rlkern.recipes.questions import Question
 from rlkern.recipes.ranking import Candidate, Group, Ranker
 from rlkern.rewards.explanations import Signals
 from rlkern.rollout.trajectory import Trajectory
-from rlkern.tools.score import rank_correlation
 
 
 def group(*candidates, domain=""):

@@ -12,10 +12,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rlkern.cli import main
-from rlkern.tools.report import charts
-from rlkern.tools.report.graph import graph
-from rlkern.tools.report.runs import Series, read_runs
-from rlkern.tools.report.stages import stages
+from rlkern.cli.report import charts
+from rlkern.cli.report.graph import graph
+from rlkern.cli.report.runs import Series, read_runs
+from rlkern.cli.report.stages import stages
 
 FORMAT_1 = Path(__file__).with_name("format_1_run")  # the first lines of a run of `make demo`
 

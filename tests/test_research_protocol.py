@@ -10,9 +10,9 @@ from rlkern.recipes.research.demonstrations import demonstrations
 from rlkern.recipes.research.planning import Planning, advance
 from rlkern.recipes.research.protocol import ProtocolConfig
 from rlkern.recipes.research.questions import read_question
+from rlkern.retrieval import Passage
 from rlkern.rewards.answerer import citations
 from rlkern.rewards.plans import parse_plan
-from rlkern.rollout.retrieval import Passage
 from rlkern.train.data import Row
 from tests.test_plans import aggregate, answer, search, text
 

@@ -5,9 +5,9 @@ import torch
 import transformers
 
 from rlkern.options import InputError, RunError
-from rlkern.recipes.corpus import read_corpus
+from rlkern.retrieval import Passage, RetrievalConfig, build_retrievers
+from rlkern.retrieval.corpus import read_corpus
 from rlkern.rewards.embeddings import Embedder
-from rlkern.rollout.retrieval import Passage, RetrievalConfig, build_retrievers
 from tests import tiny
 from tests.server import serving
 

@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 import rlkern
 from rlkern.cli import main
 from rlkern.models.policy import Policy
+from rlkern.recipes import search_env as search
+from rlkern.retrieval import Passage
 from rlkern.rewards.search import SearchWeights, read_turns
-from rlkern.rollout import search
-from rlkern.rollout.retrieval import Passage
 from rlkern.rollout.rollouts import Rollouts
 from rlkern.rollout.sampler import Completion, Sampling
 from tests.server import serving

@@ -14,7 +14,7 @@ def _train(argv: Sequence[str]) -> None:
 
 def _tool(name: str, module: str = "") -> Callable[[Sequence[str]], None]:
     def run(argv: Sequence[str]) -> None:
-        tool = import_module(f"rlkern.tools.{module or name}")
+        tool = import_module(f"rlkern.cli.{module or name}")
         tool.main(tool.Config(**Parser(f"rlkern {name}", tool.Config).given(argv)))
 
     return run

@@ -4,7 +4,6 @@ from dataclasses import replace
 from random import Random
 
 from rlkern.options import InputError
-from rlkern.recipes.corpus import read_corpus
 from rlkern.recipes.grpo import evaluate_episodes, grpo_work, play_all
 from rlkern.recipes.research.config import Config
 from rlkern.recipes.research.demonstrations import demonstrations
@@ -13,9 +12,10 @@ from rlkern.recipes.research.example import machines
 from rlkern.recipes.research.planning import Planning
 from rlkern.recipes.research.questions import Question, read_question
 from rlkern.recipes.stages import sft_work, written
+from rlkern.retrieval import build_retrievers
+from rlkern.retrieval.corpus import read_corpus
 from rlkern.rewards.embeddings import Embedder
 from rlkern.rewards.rubric_judge import build_judge
-from rlkern.rollout.retrieval import build_retrievers
 from rlkern.train.data import read_rows
 from rlkern.train.examples import batch_of, digest, encode, hold_out, step_count
 from rlkern.train.loop import Result, Stage, Work

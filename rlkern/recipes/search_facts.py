@@ -3,7 +3,7 @@
 import random
 from itertools import product
 
-from rlkern.rollout.retrieval import Passage
+from rlkern.retrieval import Passage
 
 _TOWNS = [a + b for a, b in product(
     ("Ash", "Brim", "Cald", "Dun", "Elm", "Fen", "Gar", "Holl", "Ives", "Kel"),

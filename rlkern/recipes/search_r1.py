@@ -7,13 +7,13 @@ from functools import partial
 from rlkern.models.prefixes import Tokens
 from rlkern.objectives.advantages import Shaping
 from rlkern.options import InputError, check_count, check_number, option
-from rlkern.recipes.corpus import read_corpus
+from rlkern.recipes import search_env as search
 from rlkern.recipes.grpo import Episode, GRPOConfig, evaluate_episodes, grpo_work
 from rlkern.recipes.search_facts import town_facts
 from rlkern.recipes.stages import sft_work, written
+from rlkern.retrieval import RetrievalConfig, build_retrievers
+from rlkern.retrieval.corpus import read_corpus
 from rlkern.rewards.search import SearchWeights, is_correct, retrieved
-from rlkern.rollout import search
-from rlkern.rollout.retrieval import RetrievalConfig, build_retrievers
 from rlkern.rollout.rollouts import Rollouts
 from rlkern.rollout.trajectory import Span
 from rlkern.train.config import changed_default

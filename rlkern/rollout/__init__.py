@@ -1,1 +1,1 @@
-"""Trajectories, the sampler and retrieval."""
+"""Environments, trajectories and the samplers."""

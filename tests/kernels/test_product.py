@@ -9,9 +9,9 @@ import torch
 
 import rlkern
 from benchmarks import routes as route_benchmark
+from rlkern.cli.bench.cases import Case
 from rlkern.kernels import backends, head
 from rlkern.kernels.head import routes
-from rlkern.tools.bench.cases import Case
 from tests import oracle
 from tests.oracle import Watch, batch, budget, doubles, with_grads
 

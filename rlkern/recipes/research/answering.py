@@ -4,9 +4,9 @@ import re
 from collections.abc import Collection
 
 from rlkern.recipes.research.planning import Planning
+from rlkern.retrieval import Passage
 from rlkern.rewards.answerer import citations
 from rlkern.rewards.plans import NODE_ID, Aggregate
-from rlkern.rollout.retrieval import Passage
 
 _HEADING = re.compile(rf"({NODE_ID}):(.*)")
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from rlkern.options import InputError, check_choice, check_count, check_number, option
 from rlkern.recipes.grpo import GRPOConfig
 from rlkern.recipes.research.protocol import ProtocolConfig
+from rlkern.retrieval import RetrievalConfig
 from rlkern.rewards.rubric_judge import RubricJudgeConfig
-from rlkern.rollout.retrieval import RetrievalConfig
 from rlkern.train.config import changed_default
 
 STAGES = ("sft", "planner", "answerer")

@@ -11,10 +11,10 @@ from rlkern.recipes.research.answering import Answering
 from rlkern.recipes.research.config import Config
 from rlkern.recipes.research.planning import Planning, advance
 from rlkern.recipes.research.questions import Question
+from rlkern.retrieval import Retriever
 from rlkern.rewards.answerer import AnswererTerms, Execution, Judge, answerer_rewards
 from rlkern.rewards.planner import planner_rewards
 from rlkern.rewards.similarity import Embed
-from rlkern.rollout.retrieval import Retriever
 from rlkern.rollout.rollouts import Rollouts, derived_seed
 from rlkern.rollout.trajectory import Span, Trajectory
 from rlkern.train.job import Job

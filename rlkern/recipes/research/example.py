@@ -3,7 +3,7 @@
 from itertools import product
 from random import Random
 
-from rlkern.rollout.retrieval import Passage
+from rlkern.retrieval import Passage
 from rlkern.train.data import Row
 
 _MATERIALS = ("amber", "basalt", "cedar", "copper", "glass", "ivory", "nickel", "slate")

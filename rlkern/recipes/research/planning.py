@@ -4,8 +4,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from rlkern.recipes.research.protocol import ProtocolConfig, Results
+from rlkern.retrieval import Passage, Retriever
 from rlkern.rewards.plans import Plan, PlanError, Search, parse_plan, plan_from, read_object
-from rlkern.rollout.retrieval import Passage, Retriever
 
 
 def plan_prompt(protocol: ProtocolConfig, question: str) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from rlkern.options import check_count, option
-from rlkern.rollout.retrieval import Passage
+from rlkern.retrieval import Passage
 
 Results = Mapping[str, Passage]  # by label, such as N1-R2
 

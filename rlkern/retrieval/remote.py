@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from pydantic import BaseModel
 
+from rlkern.retrieval.passage import Passage
 from rlkern.rewards.service import Endpoint
-from rlkern.rollout.retrieval.passage import Passage
 
 
 class _Document(BaseModel):

@@ -14,8 +14,8 @@ from typing import Any
 
 import torch
 
-from rlkern.tools.bench.cases import Case, Data
-from rlkern.tools.bench.providers import BACKEND_PROVIDERS, PROVIDERS, Outcome
+from rlkern.cli.bench.cases import Case, Data
+from rlkern.cli.bench.providers import BACKEND_PROVIDERS, PROVIDERS, Outcome
 
 
 def machine(device: torch.device) -> dict[str, Any]:

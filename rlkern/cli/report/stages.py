@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from rlkern.tools.report.charts import Chart, chart
-from rlkern.tools.report.runs import RunFolder, Series
+from rlkern.cli.report.charts import Chart, chart
+from rlkern.cli.report.runs import RunFolder, Series
 
 _TITLES = {
     "reward": "Reward",

@@ -4,11 +4,11 @@ import json
 from dataclasses import asdict, dataclass, fields
 from typing import Any
 
+from rlkern.cli.bench.cases import Case
+from rlkern.cli.bench.measure import machine, run_case
+from rlkern.cli.bench.providers import BACKEND_PROVIDERS, PROVIDERS
 from rlkern.kernels import resolve_device
 from rlkern.options import InputError, check_choice, check_count, check_number, option
-from rlkern.tools.bench.cases import Case
-from rlkern.tools.bench.measure import machine, run_case
-from rlkern.tools.bench.providers import BACKEND_PROVIDERS, PROVIDERS
 
 _DEFAULT_HEAD = {"hidden": 576, "vocab": 49152, "softcap": None}
 

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from rlkern.tools.report import charts, graph
-from rlkern.tools.report.runs import Record, RunFolder, is_number
-from rlkern.tools.report.stages import stages
+from rlkern.cli.report import charts, graph
+from rlkern.cli.report.runs import Record, RunFolder, is_number
+from rlkern.cli.report.stages import stages
 
 OPENING = "<!doctype html>\n<!-- rlkern report -->\n"
 MAX_CHARACTERS = 6000  # shown of one text
@@ -75,7 +75,7 @@ def _differing(runs: Sequence[RunFolder], names: Sequence[str]) -> list[str]:
 
 def render(runs: Sequence[RunFolder]) -> str:
     environment = Environment(
-        loader=PackageLoader("rlkern.tools.report"),
+        loader=PackageLoader("rlkern.cli.report"),
         autoescape=True,
         undefined=StrictUndefined,
         trim_blocks=True,

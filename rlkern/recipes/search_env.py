@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from rlkern.models.prefixes import Tokens
 from rlkern.models.text import encode_text, shortened
+from rlkern.retrieval import Passage, Retriever
 from rlkern.rewards.search import Response, read_turns
-from rlkern.rollout.retrieval import Passage, Retriever
 from rlkern.rollout.rollouts import Rollouts
 from rlkern.rollout.trajectory import Trajectory
 

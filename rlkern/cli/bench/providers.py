@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from rlkern.cli.bench.cases import BETA, Data
 from rlkern.kernels.head.matmuls import matmul_dtype
 from rlkern.ops import dpo_loss, grpo_loss
-from rlkern.tools.bench.cases import BETA, Data
 
 
 class Outcome(NamedTuple):

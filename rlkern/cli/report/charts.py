@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from statistics import fmean
 
-from rlkern.tools.report.runs import Series
+from rlkern.cli.report.runs import Series
 
 POINTS = 120  # in a line
 LEFT, RIGHT, TOP, BOTTOM = 46, 346, 8, 168

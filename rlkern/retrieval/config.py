@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import torch
 
 from rlkern.options import InputError, check_choice, check_count, check_number, option
+from rlkern.retrieval.local import BM25Retriever, DenseRetriever, RandomRetriever
+from rlkern.retrieval.passage import Passage, Retriever
+from rlkern.retrieval.remote import HTTPRetriever
 from rlkern.rewards.embeddings import Embedder
 from rlkern.rewards.service import check_url
-from rlkern.rollout.retrieval.local import BM25Retriever, DenseRetriever, RandomRetriever
-from rlkern.rollout.retrieval.passage import Passage, Retriever
-from rlkern.rollout.retrieval.remote import HTTPRetriever
 
 _KINDS = ("bm25", "dense", "random", "http")
 

@@ -7,8 +7,8 @@ import bm25s
 import numpy as np
 
 from rlkern.options import InputError
+from rlkern.retrieval.passage import Passage
 from rlkern.rewards.embeddings import Embedder
-from rlkern.rollout.retrieval.passage import Passage
 
 
 def _words(texts: Sequence[str]) -> list[list[str]]:

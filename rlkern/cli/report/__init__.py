@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from rlkern.cli.report.page import OPENING, render
+from rlkern.cli.report.runs import read_runs
 from rlkern.options import InputError, option
-from rlkern.tools.report.page import OPENING, render
-from rlkern.tools.report.runs import read_runs
 
 
 @dataclass(frozen=True)

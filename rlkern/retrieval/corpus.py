@@ -1,6 +1,6 @@
 """Reads the passages that a recipe searches."""
 
-from rlkern.rollout.retrieval import Passage
+from rlkern.retrieval import Passage
 from rlkern.train.data import Row, read_rows
 
 

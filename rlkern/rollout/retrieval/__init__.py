@@ -1,6 +1,0 @@
-"""Search over a corpus or through a server."""
-
-from rlkern.rollout.retrieval.config import RetrievalConfig, build_retrievers
-from rlkern.rollout.retrieval.passage import Passage, Retriever
-
-__all__ = ["Passage", "RetrievalConfig", "Retriever", "build_retrievers"]
