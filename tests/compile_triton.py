@@ -17,7 +17,8 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from rlkern.kernels.attention import triton as decoding
-from rlkern.kernels.attention.reference import KeyValues, Rows
+from rlkern.kernels.attention import triton_split
+from rlkern.kernels.attention.reference import KeyValues, Rows, Scoring
 from rlkern.kernels.deberta import triton as deberta
 from rlkern.kernels.deberta.reference import Norm, Packing, Positions
 from rlkern.kernels.head import triton_matmul, triton_rows, triton_scaling
@@ -132,8 +133,13 @@ def launch_all(count, value):
             torch.empty(count, 8, depth),
             torch.empty(count, 8, depth, dtype=dtype),
         )
-        table = Rows(torch.empty(count, count, dtype=torch.int32), ids, ids, ids)
-        decoding.attend(q, k, k.to(dtype), KeyValues(pool, pool), table, value)
+        table = Rows(torch.empty(count, count, dtype=torch.int32), ids, ids)
+        decoding.attend(q, k, k.to(dtype), KeyValues(pool, pool), table, Scoring(value))
+        # Up to 512 positions are one span, with no merge.
+        table = table._replace(table=torch.empty(count, count + 4 * depth, dtype=torch.int32))
+        special = Scoring(value, 128, 0, value, torch.empty(16))
+        scoring = special if depth == 64 else Scoring(value)
+        triton_split.attend(q, k, k, KeyValues(pool, pool), table, scoring)
 
 
 if __name__ == "__main__":

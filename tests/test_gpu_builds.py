@@ -40,6 +40,8 @@ def test_every_triton_kernel_compiles_once_with_no_spills(reports, arch):
     [
         (90, "product_kernel", {"wgmma", "cp.async.bulk.tensor"}),
         (80, "product_kernel", {"cp.async.cg"}),
+        (80, "_span_kernel", {"cp.async.cg"}),
+        (90, "_span_kernel", {"cp.async.cg"}),
         (90, "score_kernel", {"ld.global.v4"}),
         (90, "gradient_kernel", {"ld.global.v4"}),
     ],

@@ -6,29 +6,40 @@
 namespace rlkern {
 
 // out [rows, outputs] = x [rows, inputs] weight^T, in fp32.
-struct Product {
+struct Matmul {
   const float *x, *weight;
   float* out;
   int64_t rows, inputs, outputs;
 };
 
-// One decoding step of rlkern/kernels/attention/reference.py, in fp32.
+// [rows, heads, depth], dense along the depth alone.
+struct Heads {
+  const float* data;
+  int64_t row_stride, head_stride;
+  __attribute__((always_inline)) const float* at(int64_t row, int64_t head) const {
+    return data + row * row_stride + head * head_stride;
+  }
+};
+
+// `attend` of rlkern/kernels/attention/reference.py, in fp32. What a layer lacks is 0 or null.
 struct Paged {
-  const float *q, *keys, *values;
+  Heads q, k, v;
+  float *keys, *values;
   const int32_t* table;
   const int64_t *lines, *positions;
+  const float* sinks;
   float* out;
-  int64_t rows, heads, key_heads, depth, width;
-  float scale;
+  int64_t rows, heads, key_heads, depth, width, window, chunk;
+  float scale, softcap;
 };
 
 template <int kLanes> void run(const Job& job, int threads);
-template <int kLanes> void run(const Product& job, int threads);
+template <int kLanes> void run(const Matmul& job, int threads);
 template <int kLanes> void run(const Paged& job, int threads);
 
 #define RLKERN_DECLARE(lanes)                       \
   template <> void run<lanes>(const Job&, int);     \
-  template <> void run<lanes>(const Product&, int); \
+  template <> void run<lanes>(const Matmul&, int); \
   template <> void run<lanes>(const Paged&, int);
 RLKERN_DECLARE(4)
 RLKERN_DECLARE(8)

@@ -1,6 +1,8 @@
 // rlkern._cpu: picks the instruction set at run time.
 #include <sys/mman.h>
 
+#include <tuple>
+
 #if defined(__GLIBC__)
 #include <malloc.h>
 #endif
@@ -53,18 +55,26 @@ T* at(uintptr_t address) {
   return reinterpret_cast<T*>(address);
 }
 
-void product(uintptr_t x, uintptr_t weight, uintptr_t out, int64_t rows, int64_t inputs,
-             int64_t outputs, int threads, int lanes) {
-  run(rlkern::Product{at<float>(x), at<float>(weight), at<float>(out), rows, inputs, outputs},
+void matmul(uintptr_t x, uintptr_t weight, uintptr_t out, int64_t rows, int64_t inputs,
+            int64_t outputs, int threads, int lanes) {
+  run(rlkern::Matmul{at<float>(x), at<float>(weight), at<float>(out), rows, inputs, outputs},
       threads, lanes);
 }
 
-void paged(uintptr_t q, uintptr_t keys, uintptr_t values, uintptr_t table, uintptr_t lines,
-           uintptr_t positions, uintptr_t out, int64_t rows, int64_t heads, int64_t key_heads,
-           int64_t depth, int64_t width, float scale, int threads, int lanes) {
-  run(rlkern::Paged{at<float>(q), at<float>(keys), at<float>(values), at<int32_t>(table),
-                    at<int64_t>(lines), at<int64_t>(positions), at<float>(out), rows, heads,
-                    key_heads, depth, width, scale},
+using Strided = std::tuple<uintptr_t, int64_t, int64_t>;
+
+rlkern::Heads heads_at(const Strided& tensor) {
+  return {at<float>(std::get<0>(tensor)), std::get<1>(tensor), std::get<2>(tensor)};
+}
+
+void attend(Strided q, Strided k, Strided v, uintptr_t keys, uintptr_t values, uintptr_t table,
+            uintptr_t lines, uintptr_t positions, uintptr_t sinks, uintptr_t out, int64_t rows,
+            int64_t heads, int64_t key_heads, int64_t depth, int64_t width, int64_t window,
+            int64_t chunk, float scale, float softcap, int threads, int lanes) {
+  run(rlkern::Paged{heads_at(q), heads_at(k), heads_at(v), at<float>(keys), at<float>(values),
+                    at<int32_t>(table), at<int64_t>(lines), at<int64_t>(positions),
+                    at<float>(sinks), at<float>(out), rows, heads, key_heads, depth, width, window,
+                    chunk, scale, softcap},
       threads, lanes);
 }
 
@@ -77,6 +87,6 @@ PYBIND11_MODULE(_cpu, module) {
   module.def("keep_freed_memory", &keep_freed_memory);
   using Unlocked = pybind11::call_guard<pybind11::gil_scoped_release>;
   module.def("run", &run<rlkern::Job>, Unlocked());
-  module.def("product", &product, Unlocked());
-  module.def("paged", &paged, Unlocked());
+  module.def("matmul", &matmul, Unlocked());
+  module.def("attend", &attend, Unlocked());
 }

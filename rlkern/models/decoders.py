@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from rlkern.kernels import attention
-from rlkern.kernels.attention.reference import KeyValues, Rows
+from rlkern.kernels.attention.reference import KeyValues, Rows, Scoring
 from rlkern.kernels.graphs import Graphs
 from rlkern.kernels.tensors import autocast_dtype
 from rlkern.models.network import Network
@@ -174,12 +174,12 @@ class PagedDecoder:
         self._run(packing.ids, packing.positions, attend)
 
     def _logits(self) -> Tensor:
-        rows = Rows(self.table, *self.inputs[1:])
+        rows = Rows(self.table, *self.inputs[1:3])
         weight = self.network.head.linear.weight
         kernel = attention.select("auto", weight.device, weight.dtype).attend
         hidden = self._run(
             self.inputs[0],
             rows.positions,
-            lambda q, k, v, pool, scale: kernel(q, k, v, pool, rows, scale),
+            lambda q, k, v, pool, scale: kernel(q, k, v, pool, rows, Scoring(scale)),
         )
         return self.network.head.logits(hidden)

@@ -1,21 +1,22 @@
 """Attention for one decoding step: out = softmax(scale q K^T) V over a row's slots in the cache.
 
 q is [rows, heads, D] and the pools are [slots, key heads, D]. A program serves one row and one key
-head with all of its query heads, so each cached key and value is read once a row.
+head with all of its query heads, so each cached key and value is read once a row. This is
+the kernel that has run on an H100. triton_split.py replaces it on a GPU where that passes a check.
 """
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from rlkern.kernels.attention.reference import KeyValues, Rows, linear
+from rlkern.kernels.attention.reference import KeyValues, Rows, Scoring, linear
 from rlkern.kernels.triton_launch import interpreted, launch
 
 __all__ = ["attend", "linear"]
 
 
 @triton.jit
-def _dot(a: tl.tensor, b: tl.tensor, WIDEN: tl.constexpr) -> tl.tensor:
+def dot(a: tl.tensor, b: tl.tensor, WIDEN: tl.constexpr) -> tl.tensor:
     if WIDEN:
         a, b = a.to(tl.float32), b.to(tl.float32)
     return tl.dot(a, b, input_precision="ieee")
@@ -50,11 +51,11 @@ def _attend_kernel(
     d, g = tl.arange(0, DEPTH_BLOCK), tl.arange(0, GROUP_BLOCK)
     in_depth = d < DEPTH
 
-    own = (tl.load(table_ptr + position).to(tl.int64) * KEY_HEADS + head) * DEPTH + d
+    newest = (tl.load(table_ptr + position).to(tl.int64) * KEY_HEADS + head) * DEPTH + d
     k = tl.load(k_ptr + program * DEPTH + d, in_depth, 0.0).to(dtype)
     v = tl.load(v_ptr + program * DEPTH + d, in_depth, 0.0).to(dtype)
-    tl.store(keys_ptr + own, k, in_depth)
-    tl.store(values_ptr + own, v, in_depth)
+    tl.store(keys_ptr + newest, k, in_depth)
+    tl.store(values_ptr + newest, v, in_depth)
 
     queries = (program * GROUP + g[:, None]) * DEPTH + d[None, :]
     real = (g[:, None] < GROUP) & in_depth[None, :]
@@ -71,24 +72,28 @@ def _attend_kernel(
         at = (slots[:, None] * KEY_HEADS + head) * DEPTH + d[None, :]
         wanted = seen[:, None] & in_depth[None, :]
         keys, values = tl.load(keys_ptr + at, wanted, 0.0), tl.load(values_ptr + at, wanted, 0.0)
-        scores = tl.where(seen[None, :], _dot(q, tl.trans(keys), WIDEN) * scale, float("-inf"))
+        scores = tl.where(seen[None, :], dot(q, tl.trans(keys), WIDEN) * scale, float("-inf"))
         higher = tl.maximum(top, tl.max(scores, 1))
         p, decay = tl.exp(scores - higher[:, None]), tl.exp(top - higher)
         total = total * decay + tl.sum(p, 1)
-        out = out * decay[:, None] + _dot(p.to(dtype), values, WIDEN)
+        out = out * decay[:, None] + dot(p.to(dtype), values, WIDEN)
         top = higher
         start += BLOCK
     tl.store(out_ptr + queries, (out / total[:, None]).to(dtype), real)
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, cache: KeyValues, rows: Rows, scale: float) -> Tensor:
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, cache: KeyValues, rows: Rows, scoring: Scoring
+) -> Tensor:
+    if scoring.window or scoring.chunk or scoring.softcap or scoring.sinks is not None:
+        raise NotImplementedError("the unsplit attention kernel has no window, softcap or sinks")
     (count, heads, depth), key_heads = q.shape, k.shape[1]
     out, depth_block = cache.keys.new_empty(q.shape), max(16, triton.next_power_of_2(depth))
     launch(
         _attend_kernel,
         count * key_heads,
         *(q.contiguous(), k.contiguous(), v.contiguous(), *cache),
-        *(rows.table, rows.lines, rows.positions, out, rows.table.shape[1], scale),
+        *(rows.table, rows.lines, rows.positions, out, rows.table.shape[1], scoring.scale),
         KEY_HEADS=key_heads,
         GROUP=heads // key_heads,
         DEPTH=depth,
