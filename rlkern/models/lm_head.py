@@ -61,6 +61,15 @@ def plain_linears(head: Any, *, cast_only: bool = False) -> list[nn.Linear]:
     return linears if all(map(plain, linears)) else []
 
 
+def _active(head: Any) -> nn.Linear:
+    """The one of `plain_linears` that runs."""
+    if not hasattr(head, "modules_to_save"):
+        return head
+    names = [] if head.disable_adapters else head.active_adapters
+    copies = [head.modules_to_save[name] for name in names if name in head.modules_to_save]
+    return copies[0] if copies else head.original_module
+
+
 def stand_in(values: Tensor, linear: nn.Linear, hidden: Tensor) -> Tensor:
     """`values`, a scalar or one a token of the vocabulary, as the logits of one position."""
     logits = values.expand(len(hidden), *[1] * (hidden.dim() - 2), linear.out_features).clone()
@@ -128,4 +137,4 @@ def find_head(model: Any) -> Head:
         seen.shape == hidden.shape and torch.allclose(seen.float(), hidden.float(), 1e-3, 1e-5)
     ):
         raise unsupported(model, "it changes the hidden states before its head")
-    return Head(linears[0], scale, softcap)
+    return Head(_active(model.get_output_embeddings()), scale, softcap)

@@ -1,5 +1,7 @@
 """Loading from the hub or a folder, with errors that name the model."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from rlkern.options import InputError
@@ -7,11 +9,17 @@ from rlkern.options import InputError
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def pretrained(auto_class: Any, name: str, **options: Any) -> Any:
+@contextmanager
+def loading_errors(name: str) -> Iterator[None]:
     try:
-        return auto_class.from_pretrained(name, trust_remote_code=False, **options)
+        yield
     except (OSError, ValueError) as error:
         raise InputError(f"cannot load the model {name!r}: {error}") from error
+
+
+def pretrained(auto_class: Any, name: str, **options: Any) -> Any:
+    with loading_errors(name):
+        return auto_class.from_pretrained(name, trust_remote_code=False, **options)
 
 
 def pretrained_model(auto_class: Any, name: str, **options: Any) -> Any:

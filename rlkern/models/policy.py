@@ -2,7 +2,8 @@
 
 import copy
 import hashlib
-from collections.abc import Iterator, Mapping
+import warnings
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -10,18 +11,20 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
 from rlkern.head.checks import is_sharded
+from rlkern.models import causal_lm, lora
 from rlkern.models.fsdp import Root, shard
 from rlkern.models.layers import add_liger, checkpoint_layers, fuse_norms
 from rlkern.models.lm_head import find_head, unsupported
-from rlkern.models.loading import pretrained, pretrained_model
-from rlkern.models.lora import add_lora
 from rlkern.models.network import Network
 from rlkern.models.probing import packing_limit
+from rlkern.models.saving import SAVE_DTYPES, Origin, write
 from rlkern.models.text import encode_after_reply
+from rlkern.models.text_model import make_whole, path_of, point_at_text, take_towers
 from rlkern.models.tuning import Tuning
+from rlkern.options import InputError
 
 _FULL = Tuning()
 
@@ -36,10 +39,22 @@ def whole(tensor: Tensor) -> Tensor:
     return tensor.detach().full_tensor() if is_sharded(tensor) else tensor.detach()  # type: ignore[attr-defined]
 
 
+def _copy(module: nn.Module, weight_of: Callable[[Tensor], Tensor]) -> Any:
+    """New modules, configs and buffers around `weight_of` each of the module's weights."""
+    weights = {id(p): nn.Parameter(weight_of(p), p.requires_grad) for p in module.parameters()}
+    return copy.deepcopy(module, weights)
+
+
 def _hollow(module: nn.Module) -> Any:
     """A copy with no weights."""
-    empty = {id(p): nn.Parameter(p.new_empty(0), False) for p in module.parameters()}
-    return copy.deepcopy(module, empty)
+    return _copy(module, lambda weight: weight.new_empty(0)).requires_grad_(False)
+
+
+def _fingerprint(model: nn.Module) -> str:
+    """Tells whether a resumed run starts from the same weights. LoRA's A starts at random."""
+    weights = (weight for name, weight in model.named_parameters() if ".lora_A." not in name)
+    samples = torch.cat([weight.detach().flatten()[:64].float().cpu() for weight in weights])
+    return hashlib.sha256(samples.numpy().tobytes()).hexdigest()
 
 
 def bind(model: nn.Module, weights: Mapping[str, Tensor] | None) -> None:
@@ -56,6 +71,13 @@ def bind(model: nn.Module, weights: Mapping[str, Tensor] | None) -> None:
 
 
 class Policy(Network):
+    """The model that is trained, with its tokeniser, its head and frozen replicas of it.
+
+    `model` is a copy of the given model's modules around the same weights. Fused layers, new
+    adapters and sharding go on the copy, and towers for images or sound are left out of it, so the
+    given model stays an ordinary one. `save` writes the whole model, and `close` hands it back.
+    """
+
     def __init__(
         self,
         model: Any,
@@ -63,9 +85,19 @@ class Policy(Network):
         device: torch.device | None = None,
         tuning: Tuning = _FULL,
     ) -> None:
+        """Takes the model in the dtype that it has. `load` checks it first, and makes it fp32."""
+        self._given, self._home, self.origin = model, model.device, Origin(model.dtype)
+        device = device or self._home
         # Dropout stays off, so that the policy that is trained is the one that sampled.
-        super().__init__(model.eval(), find_head(model), model.config._attn_implementation, 0)
-        self.tokenizer, self.tuning, device = tokenizer, tuning, device or model.device
+        copied = _copy(model.cpu() if tuning.fsdp else model, Tensor.detach).eval()
+        model = lora.unwrap(copied)
+        adapted = None if model is copied else copied
+        self._adds_lora = bool(tuning.lora_rank) and adapted is None
+        self.tokenizer, self.dtype = tokenizer, compute_dtype(device)
+        self.tuning = lora.continued(adapted, tuning) if adapted else tuning
+
+        point_at_text(model)
+        super().__init__(model, find_head(model), model.base_model.config._attn_implementation, 0)
         named = (model.generation_config.eos_token_id, tokenizer.eos_token_id)
         ids = [i for value in named for i in (value if isinstance(value, list) else [value])]
         self.eos_ids = [i for i in dict.fromkeys(reversed(ids)) if i is not None]
@@ -73,12 +105,14 @@ class Policy(Network):
             raise unsupported(model, "it names no end-of-sequence token")
         config = model.config.get_text_config()
         self.max_positions = getattr(config, "max_position_embeddings", None)
-        self.packs_to, self.dtype = packing_limit(self), compute_dtype(device)
-        samples = torch.cat([p.detach().flatten()[:64].float().cpu() for p in model.parameters()])
-        self.fingerprint = hashlib.sha256(samples.numpy().tobytes()).hexdigest()
+        self._set_towers_aside()
+        self.packs_to = packing_limit(self)
 
         add_liger(model, device) if tuning.liger else fuse_norms(model)
-        adapted: Any = add_lora(model, tuning) if tuning.lora_rank else None
+        if self._adds_lora:
+            adapted = lora.add_lora(model, tuning, self._towers)
+        if adapted:
+            lora.fuse_adapters(model)
         self._template, self._adapted = _hollow(nn.ModuleList([model, adapted]))
         self._template.to(device)
         if tuning.gradient_checkpointing:
@@ -86,16 +120,69 @@ class Policy(Network):
         self.root = Root(model)
         shard(self.root, device, self.dtype) if tuning.fsdp else model.to(device)
 
+    def _set_towers_aside(self) -> None:
+        """A run's checkpoints identify and name weights as AutoModelForCausalLM's class has them.
+
+        For some multimodal checkpoints, such as Qwen3.5's, that class is the text model alone.
+        """
+        model = self.model
+        auto_class = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(model.config), type(model))
+        with_towers, self._towers = _fingerprint(model), take_towers(model)
+        text_alone = bool(self._towers) and auto_class is not type(model)
+        self.fingerprint = _fingerprint(model) if text_alone else with_towers
+        self._body_path = path_of(model, model.base_model) if text_alone else "model"
+
     @staticmethod
     def load(
-        name: str, device: torch.device, tuning: Tuning = _FULL, *, trained: bool = True
+        model: str | Path | nn.Module,
+        device: torch.device,
+        tuning: Tuning = _FULL,
+        *,
+        tokenizer: Any = None,
+        trained: bool = True,
     ) -> "Policy":
-        """Trained weights are fp32: a bf16 weight loses updates of the size that RL makes."""
-        as_saved = (tuning.lora_rank or not trained) and compute_dtype(device) == torch.bfloat16
-        model = pretrained_model(
-            AutoModelForCausalLM, name, dtype="auto" if as_saved else torch.float32
+        """From a checkpoint or an adapter, by name or folder; or from a model or a PeftModel.
+
+        Trained weights become fp32. A loaded model is trained in place: see `close`.
+        """
+        by_name, in_bf16 = isinstance(model, str | Path), compute_dtype(device) == torch.bfloat16
+        loaded: Any = model
+        if by_name:
+            loaded, tokenizer, origin = causal_lm.load(
+                str(model),
+                tokenizer,
+                frozen=bool(tuning.lora_rank) or not trained,
+                keep_frozen=in_bf16,
+            )
+        else:
+            tokenizer, origin = causal_lm.accept(model, tokenizer)
+        all_frozen = not trained or (tuning.lora_rank and lora.unwrap(loaded) is loaded)
+        if not (all_frozen or any(weight.requires_grad for weight in loaded.parameters())):
+            raise InputError(
+                "every weight of the model is frozen (load a PeftModel with is_trainable=True)"
+            )
+        if not (all_frozen and in_bf16):
+            causal_lm.widen(loaded, keep_frozen=in_bf16)
+        policy = Policy(loaded, tokenizer, device, tuning)
+        policy.origin = origin
+        if by_name:
+            policy._given = None  # nobody holds it, and its weights would stay in host memory
+        elif trained and torch.distributed.is_initialized() and not tuning.fsdp:
+            for weight in policy.trainable().values():  # each rank drew its own new weights
+                torch.distributed.broadcast(weight.detach(), 0)
+        return policy
+
+    def describe(self) -> str:
+        """One line: the class, the parameters and the dtypes."""
+        text = sum(weight.numel() for weight in self.model.parameters())
+        towers = sum(weight.numel() for weight in nn.ModuleList(self._towers.values()).parameters())
+        trained = sum(weight.numel() for weight in self.trainable().values())
+        how = f" (LoRA rank {self.tuning.lora_rank})" if self.tuning.lora_rank else ""
+        aside = f", {towers:,} outside the text model" if towers else ""
+        return (
+            f"{type(self.model).__name__}, {text + towers:,} parameters{aside}, {trained:,} "
+            f"trained{how}, computing in {str(self.dtype).removeprefix('torch.')}"
         )
-        return Policy(model, pretrained(AutoTokenizer, name), device, tuning)
 
     @cached_property
     def end_of_turn(self) -> int:
@@ -119,7 +206,12 @@ class Policy(Network):
         return torch.autocast(self.device.type, torch.bfloat16, enabled, cache_enabled=False)
 
     def trainable(self) -> dict[str, nn.Parameter]:
-        return {name: p for name, p in self.model.named_parameters() if p.requires_grad}
+        """The trained weights, by their names in a run's checkpoints."""
+        return {
+            name.replace(self._body_path, "model", 1): weight
+            for name, weight in self.model.named_parameters()
+            if weight.requires_grad
+        }
 
     def weights(self, *, copied: bool = False) -> Iterator[tuple[str, Tensor]]:
         """Each weight whole, in the dtype that a forward pass uses it in.
@@ -135,8 +227,7 @@ class Policy(Network):
     def replica(self) -> Network:
         """The same model with no weights until `bind`. It is never sharded, so it runs alone."""
         model = _hollow(self._template)
-        name = next(n for n, module in self.model.named_modules() if module is self.head.linear)
-        head = replace(self.head, linear=model.get_submodule(name))
+        head = replace(self.head, linear=model.get_submodule(path_of(self.model, self.head.linear)))
         return Network(model, head, self.plain, self.packs_to)
 
     def frozen(self, *, copied: bool = True) -> Network:
@@ -146,20 +237,58 @@ class Policy(Network):
         return replica
 
     def host_weights(self, keep: bool) -> dict[str, Tensor]:
-        """For `save`. Every process calls this, and those that do not `keep` them get none."""
+        """For `save`. Every rank calls this, and those that do not `keep` them get none."""
         named = dict(self.model.named_parameters(remove_duplicate=False))
-        # LoRA is merged in place, so those must be copies.
-        gathered = ((id(p), whole(p)) for p in self.model.parameters())
-        found = {key: own.to("cpu", copy=bool(self._adapted)) for key, own in gathered if keep}
-        return {name: found[id(weight)] for name, weight in named.items() if keep}
+        gathered = ((id(weight), whole(weight)) for weight in self.model.parameters())
+        on_host = {key: weight.cpu() for key, weight in gathered if keep}
+        return {name: on_host[id(weight)] for name, weight in named.items() if keep}
 
-    def save(self, weights: Mapping[str, Tensor], folder: Path) -> None:
-        """A model for `from_pretrained`. LoRA is merged, and also saved alone in adapter/."""
+    def _assembled(self, weights: Mapping[str, Tensor]) -> tuple[Any, Any]:
+        """The whole model on the host, and PEFT's wrapper if it has adapters."""
         model, adapted = _hollow(nn.ModuleList([self._template, self._adapted])).cpu()
         bind(model, weights)
+        towers = {path: _copy(tower, Tensor.cpu).cpu() for path, tower in self._towers.items()}
+        make_whole(model, towers)
+        return model, adapted
+
+    def save(self, weights: Mapping[str, Tensor], folder: Path, dtype: str = "float32") -> None:
+        """A checkpoint like the original. Adapters are merged, and also saved alone in adapter/.
+
+        `dtype` is one of `SAVE_DTYPES`, where "auto" is the original's.
+        """
+        if dtype not in SAVE_DTYPES:
+            raise InputError(f"the dtype to save in must be one of {SAVE_DTYPES}, not {dtype!r}")
+        model, adapted = self._assembled(weights)
         if adapted:
             adapted.save_pretrained(folder / "adapter", save_embedding_layers=False)
-            # A 16-bit weight would lose most of a small update.
-            model = adapted.float().merge_and_unload()
-        model.save_pretrained(folder)
+            self.tokenizer.save_pretrained(folder / "adapter")
+            model = lora.merged(adapted)
+        write(model, self.origin, folder, dtype)
         self.tokenizer.save_pretrained(folder)
+
+    @torch.no_grad()
+    def close(self) -> None:
+        """Leaves the trained weights in the model that was given, and ends this policy's use.
+
+        Adapters that rlkern added are merged into it, in fp32; a PeftModel keeps its own apart.
+        Every rank calls this. It does nothing the second time, or if the model came by name.
+        """
+        given, self._given = self._given, None
+        if given is None:
+            return
+        if self._adds_lora:
+            trained = lora.merged(self._assembled(self.host_weights(True))[1])
+            given.cpu().float()
+        else:
+            trained = self.model
+        targets = dict(lora.unwrap(given).named_parameters())
+        for name, weight in trained.named_parameters():
+            if self._adds_lora or weight.requires_grad:
+                targets[name].copy_(whole(weight))
+        bind(self.model, None)
+        self.model = given
+        try:
+            given.to(self._home)
+        except torch.OutOfMemoryError:
+            given.cpu()
+            warnings.warn("the trained model is on the CPU: it does not fit its GPU", stacklevel=2)
