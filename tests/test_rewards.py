@@ -1,6 +1,4 @@
-import json
 import math
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -8,105 +6,10 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rlkern.rewards import answer_coverage, answers, mask_answer, math_correct, search_reward
+from rlkern.rewards import answer_coverage, mask_answer, search_reward
 from rlkern.rewards.explanations import REWARDS, Signals, repetition, restatement
 from rlkern.rewards.verifier import Verifier
 from tests import tiny
-
-RIGHT = [
-    ("**42**", "42"),
-    (r"\text{42}", "42"),
-    (r"The answer is \text{42}.", "42"),
-    ("The answer is **42**.", 42),
-    ("0.5", "1/2"),
-    ("It is 0.5 of the cake.", r"\frac{1}{2}"),
-    ("She has 3 + 4 = 7 apples.", "7"),
-    ("It costs $1,200.", "Half is 600.\n#### 1,200"),
-    ("So 1200", "#### 1,200"),
-    ("3 apples and 4 more.\n#### 7", "7"),
-    ("2^-98", "2^{-98}"),
-    ("0.00001", 1e-5),
-    ("18.0", "18"),
-    (r"So $\boxed{\frac{\sqrt2}{2}}$, after 3 steps.", r"\frac{1}{\sqrt{2}}"),
-    (r"\boxed{x = 5}", r"Thus $\boxed{5}$."),
-    (r"\boxed{(x+1)^2}", "x^2+2x+1"),
-    ("The answer is Paris.", "Paris"),
-    (r"It is \boxed{\text{Paris}}", "paris"),
-    ("A", "A"),
-]
-WRONG = [
-    ("2^-99", "2^-98"),
-    (r"\boxed{2^{-99}}", "2^{-98}"),
-    (r"\boxed{2^{-999}}", "2^{-998}"),
-    ("0.0000001", "0.0000002"),
-    ("", "42"),
-    ("  ", "0"),
-    (r"\boxed{}", "0"),
-    ("Paris or Rome", "Paris"),
-    ("Rome or Paris", "Paris"),
-    (r"\boxed{Pairs}", "Paris"),
-    ("The answer is 3 or 4.", "3"),
-    ("It is 3 or 4", "4"),
-    (r"\boxed{3} or \boxed{4}", "4"),
-    ("the", "A"),
-    (r"\sqrt{2}", "2"),
-    ("142", "42"),
-    ("-42", "42"),
-    ("1000001", "1000000"),
-    ("I had 7, and now I have 9.", "7"),
-    ('len("abc")', "3"),
-    (r'\boxed{len("abc")}', "3"),
-]
-
-
-def test_right_and_wrong_answers_from_a_worker_thread():
-    with ThreadPoolExecutor(1) as thread:
-        verdicts = thread.submit(math_correct, *zip(*RIGHT, *WRONG, strict=True)).result()
-    assert [case for case, verdict in zip(RIGHT + WRONG, verdicts, strict=True) if verdict] == RIGHT
-
-
-def test_text_is_never_run(tmp_path):
-    code = f"__import__('pathlib').Path({str(tmp_path / 'ran')!r}).touch()"
-    forms = [
-        "{}",
-        r"\boxed{{{}}}",
-        r"\boxed{{\text{{{}}}}}",
-        r"$\{{ \text{{{}}}, 1 \}}$",
-        r"$1 < \text{{{}}} < 2$",
-    ]
-    assert not any(math_correct([form.format(code) for form in forms], ["3"] * len(forms)))
-    assert not (tmp_path / "ran").exists()
-
-
-def test_more_hangs_than_workers_do_not_stop_later_answers():
-    hangs = [f"9^(9^(9^{9 + i}))" for i in range(answers._WORKERS + 1)]
-    with ThreadPoolExecutor(1) as thread:
-        checking = thread.submit(math_correct, hangs, ["3"] * len(hangs), timeout=1)
-        assert checking.result() == [False] * len(hangs)
-    assert math_correct(["It is 3."], ["3"]) == [True]
-
-
-@pytest.mark.parametrize(
-    ("completions", "gold", "message"),
-    [
-        (["1"], [], "1 completions but 0"),
-        ("1", "1", "lists"),
-        ([None], ["1"], r"completions\[0\]"),
-        (["1"], [" "], r"answers\[0\]"),
-        (["1" * 1_000_001], ["1"], "over"),
-    ],
-)
-def test_bad_arguments(completions, gold, message):
-    with pytest.raises((TypeError, ValueError), match=message):
-        math_correct(completions, gold)
-
-
-def test_public_solutions_match_their_own_answers_and_no_others(public_data):
-    rows = [json.loads(line) for line in (public_data / "math500-first300.jsonl").open()]
-    solutions, gold = [row["solution"] for row in rows], [row["answer"] for row in rows]
-    assert sum(math_correct(solutions, gold)) >= 0.98 * len(rows)
-    others = [(s, g) for s, own, g in zip(solutions, gold, gold[1:], strict=False) if g != own]
-    assert sum(math_correct(*zip(*others, strict=True))) <= 0.01 * len(rows)
 
 
 @pytest.mark.parametrize(

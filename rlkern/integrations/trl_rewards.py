@@ -18,7 +18,7 @@ def _text(completion: Any, role: str = "assistant") -> str:
 
 
 def _rewarded(
-    score: Callable[[list[int], list[Any]], Sequence[float]],
+    score: Callable[[list[int], list[Any]], Sequence[float | None]],
     columns: Mapping[str, Any],
     *names: str,
 ) -> list[float | None]:
@@ -27,17 +27,21 @@ def _rewarded(
     if name is None:
         raise InputError(f"the data set needs a column named {' or '.join(map(repr, names))}")
     rows = [i for i, gold in enumerate(columns[name]) if gold is not None]
-    scores = dict(zip(rows, map(float, score(rows, [columns[name][i] for i in rows])), strict=True))
-    return [scores.get(i) for i in range(len(columns[name]))]
+    scores = zip(rows, score(rows, [columns[name][i] for i in rows]), strict=True)
+    given = {i: float(value) for i, value in scores if value is not None}
+    return [given.get(i) for i in range(len(columns[name]))]
 
 
 def math_reward(completions: Sequence[Any], **columns: Any) -> list[float | None]:
-    """1 or 0, against the column `answer`, `ground_truth` or `solution`."""
+    """1 or 0, against the column `answer`, `final_answer`, `ground_truth` or `solution`.
 
-    def score(rows: list[int], golds: list[Any]) -> Sequence[float]:
-        return rewards.math_correct([_text(completions[i]) for i in rows], golds)
+    A check that fails is logged, and gives None.
+    """
 
-    return _rewarded(score, columns, "answer", "ground_truth", "solution")
+    def score(rows: list[int], golds: list[Any]) -> Sequence[float | None]:
+        return rewards.math_verdicts([_text(completions[i]) for i in rows], golds)
+
+    return _rewarded(score, columns, "answer", "final_answer", "ground_truth", "solution")
 
 
 def search_reward(completions: Sequence[Any], **columns: Any) -> list[float | None]:
@@ -68,7 +72,7 @@ class HybridReward:
             questions = [_text(prompts[i], "user") for i in rows]
             texts, answers = [_text(completions[i]) for i in rows], list(map(str, golds))
             signals = self.judges.signals(questions, answers, texts, self.reward.uses)
-            return [self.reward(own) for own in signals]
+            return list(map(self.reward, signals))
 
         return _rewarded(score, columns, "answer")
 

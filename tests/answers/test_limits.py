@@ -5,7 +5,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rlkern.rewards import math_correct
-from rlkern.rewards.math_worker import MAX_NESTING, REACH, judge
+from rlkern.rewards.answers.forms import MAX_NESTING
+from rlkern.rewards.answers.pool import POOL
+from rlkern.rewards.answers.stated import REACH
 
 PIECES = [
     *"{}()[]$*^_=,.-+/%|! \n01x\\\x00\ud800é٣",
@@ -38,8 +40,8 @@ def test_no_text_breaks_a_worker_or_shifts_its_replies(completion, gold):
 def test_the_parser_gets_a_bounded_text_however_long_the_completion(unit, start):
     sizes = []
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("math_verify.parse", lambda text, **_: sizes.append(len(text)) or [])
-        assert not judge(start + unit * (100_000 // len(unit)), "7")
+        patch.setattr(POOL, "_ask", lambda question, _: bool(sizes.append(len(question[1]))))
+        assert math_correct([start + unit * (100_000 // len(unit))], ["7"]) == [False]
     assert all(size <= 6 * REACH for size in sizes)
 
 
@@ -53,7 +55,7 @@ def test_the_parser_gets_a_bounded_text_however_long_the_completion(unit, start)
         (f"\\boxed{{7}} {PROSE} \\boxed{{8}} {PROSE}", False),
         (f"It is 7 {PROSE}", False),
         ("\\boxed{" + "{" * 3 + "7" + "}" * 4, True),
-        ("\\boxed{" + "(" * MAX_NESTING + "7" + ")" * MAX_NESTING + "}", False),
+        ("\\boxed{" + "(" * (MAX_NESTING + 1) + "7" + ")" * (MAX_NESTING + 1) + "}", False),
         ("0+" * REACH + "7", False),
     ],
     ids=range(9),
