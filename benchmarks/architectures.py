@@ -173,7 +173,7 @@ def trainer_verdict(kind: str) -> str:
         (own - exact).norm() <= 1e-3 * exact.norm() for own in (scores.logprobs[mask], sampled)
     ):
         return "wrong"
-    return "packed" if policy.packs_to else "plain"
+    return "packed" if policy.packed else "plain"
 
 
 if __name__ == "__main__":

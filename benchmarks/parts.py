@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from transformers import AutoTokenizer
 
+from rlkern.models.batching import packed_batches
 from rlkern.models.loading import DEFAULT_MODEL
 from rlkern.recipes.questions import Question
 from rlkern.recipes.ranking import Candidate, Group, Ranker
@@ -27,7 +28,7 @@ from rlkern.rewards.planner import planner_rewards
 from rlkern.rewards.plans import parse_plan
 from rlkern.rewards.similarity import Rubric
 from rlkern.rollout.trajectory import Trajectory
-from rlkern.train.batches import Unit, micro_batches
+from rlkern.train.batches import Unit
 from rlkern.train.checkpoints import Checkpoints, Position
 from rlkern.train.config import TrainConfig
 from rlkern.train.examples import Example, encode
@@ -62,7 +63,7 @@ def pairs(count: int) -> Timed:
     def build() -> Any:
         found = Ranker("auto", 0.05).add(groups).pairs
         units = [Unit((a.trajectory, b.trajectory), 1) for _, a, b in found]
-        return list(micro_batches(units, 8192, 4096))
+        return list(packed_batches([unit.sequences() for unit in units], 8192, ()))
 
     groups = [group() for _ in range(count)]
     return build

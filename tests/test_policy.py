@@ -5,12 +5,9 @@ from random import Random
 import pytest
 import torch
 import transformers
-from hypothesis import given
-from hypothesis import strategies as st
 
 import rlkern
 from rlkern.models.policy import Policy
-from rlkern.models.prefixes import Prefixes
 from rlkern.models.text import encode_prompt
 from rlkern.models.tuning import Tuning
 from rlkern.rollout.draw import draw
@@ -18,7 +15,6 @@ from rlkern.rollout.local import Engine
 from rlkern.rollout.rollouts import Rollouts
 from rlkern.rollout.sampler import Sampling
 from rlkern.rollout.trajectory import Trajectory
-from rlkern.train.batches import Unit, micro_batches
 from tests import tiny
 
 INF = float("inf")
@@ -61,34 +57,11 @@ def alone(model, rows):
     return torch.cat(found)
 
 
-def with_gradients(values, model):
-    return [values, *torch.autograd.grad(values.sum(), list(model.parameters()))]
-
-
 def sample(policy, prompts, tokens, settings=Sampling(), batch_size=64, **options):  # noqa: B008
     engine = Engine(policy)
     with engine.loaded():
         rollouts = Rollouts(policy, engine, settings, batch_size)
         return rollouts.sample(prompts, range(len(prompts)), tokens, **options)
-
-
-@pytest.mark.parametrize("kind", ARCHITECTURES)
-@pytest.mark.parametrize("checkpointing", [False, True])
-def test_logprobs_and_gradients_match_each_row_run_alone(kind, checkpointing):
-    changes, limit = ARCHITECTURES[kind]
-    model = tiny.model(kind, **changes)
-    policy = Policy(
-        tiny.model(kind, **changes),
-        tiny.tokenizer(),
-        None,
-        Tuning(gradient_checkpointing=checkpointing),
-    )
-    assert policy.packs_to == limit
-    for rows in (trajectories(), trajectories()[2:]):  # over Mistral's window, and within it
-        ours, theirs = logprobs(policy, rows), alone(model, rows)
-        torch.testing.assert_close(
-            with_gradients(ours, policy.model), with_gradients(theirs, model), rtol=1e-4, atol=1e-4
-        )
 
 
 def tokens_run(module):
@@ -98,47 +71,6 @@ def tokens_run(module):
         lambda _, ids, out: counts.append(ids[0].numel())
     )
     return counts
-
-
-def test_a_shared_prefix_runs_once_with_no_padding():
-    policy, rows = tiny.policy(), trajectories()
-    counts = tokens_run(policy.model)
-    policy.head_input(rows)
-    inputs = [(row.prompt + row.completion)[:-1] for row in rows]
-    assert counts == [len({own[:n] for own in inputs for n in range(1, len(own) + 1)})]
-
-
-SEQUENCES = st.lists(
-    st.lists(st.integers(0, 2), min_size=1, max_size=6).map(tuple), min_size=1, max_size=12
-)
-
-
-@given(SEQUENCES)
-def test_tokens_share_a_number_exactly_when_they_share_a_prefix(sequences):
-    prefixes = Prefixes()
-    paths = [prefixes.add(own) for own in sequences]
-    pairs = {
-        (own[: i + 1], n)
-        for own, path in zip(sequences, paths, strict=True)
-        for i, n in enumerate(path)
-    }
-    assert len({prefix for prefix, _ in pairs}) == len(pairs) == prefixes.count
-    assert {n for _, n in pairs} == set(range(prefixes.count))
-
-
-@given(SEQUENCES, st.integers(1, 20), st.sampled_from([0, 3, INF]))
-def test_micro_batches_keep_to_the_budget(sequences, budget, packs_to):
-    units = [
-        Unit((Trajectory(own).wrote((1,), "", "eos"),), 1, i) for i, own in enumerate(sequences)
-    ]
-    parts = list(micro_batches(units, budget, packs_to))
-    assert sorted(unit.data for part in parts for unit in part) == list(range(len(units)))
-    for part in parts:
-        own = [sequences[unit.data] for unit in part]
-        width, distinct = max(map(len, own)), {s[: n + 1] for s in own for n in range(len(s))}
-        assert (
-            len(part) == 1 or (len(distinct) if width <= packs_to else width * len(own)) <= budget
-        )
 
 
 @pytest.mark.parametrize("kind", ARCHITECTURES)

@@ -5,6 +5,8 @@ Both return logits for each row's next token.
 
 import inspect
 from collections.abc import Callable, Sequence
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -14,11 +16,13 @@ from torch import Tensor
 from rlkern.kernels import attention
 from rlkern.kernels.attention.reference import KeyValues, Rows, Scoring
 from rlkern.kernels.graphs import Graphs
-from rlkern.kernels.tensors import autocast_dtype
+from rlkern.models.lm_head import unsupported
+from rlkern.models.mixers import Attention
 from rlkern.models.network import Network
-from rlkern.models.packed import Packing, on_device, run_packed
-from rlkern.models.padding import pad
+from rlkern.models.packing import Packing
+from rlkern.models.padding import on_device, pad
 from rlkern.models.prefixes import Prefixes, Segment, Tokens
+from rlkern.models.probing import FAILURES, SEQUENCES, same_logits
 
 _PREFILL_TOKENS = 8192
 _SMALLEST_GRAPH = 64  # fewer rows than this take as long on a GPU
@@ -57,7 +61,7 @@ class PlainDecoder:
         self.mask = torch.cat([self.mask, mask], 1)
         # Positions count real tokens, or left padding would move them.
         positions = (self.mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
-        out = self.network.plain_body()(
+        out = self.network.model.base_model(
             input_ids=ids,
             attention_mask=self.mask.long(),
             position_ids=positions,
@@ -66,6 +70,21 @@ class PlainDecoder:
         )
         self.cache = getattr(out, self.cache_name)
         return self.network.head.logits(out.last_hidden_state[:, -1])
+
+
+@torch.no_grad()
+def check_decoding(network: Network) -> None:
+    """Raises unless the model decodes with transformers' cache as it runs without one."""
+    hidden, paths = network.hidden([(*sequence, 0) for sequence in SEQUENCES])
+    expected = network.head.logits(hidden[[path[-1].item() for path in paths]])
+    decoder, rows = PlainDecoder(network), list(range(len(SEQUENCES)))
+    try:
+        decoder.start([sequence[:-1] for sequence in SEQUENCES], [2] * len(rows))
+        cached = decoder.step(rows, [sequence[-1] for sequence in SEQUENCES])
+    except FAILURES as error:
+        raise unsupported(network.model, f"decoding with a cache failed ({error})") from error
+    if not same_logits(cached, expected, network.head.linear.weight.dtype):
+        raise unsupported(network.model, "padded decoding does not match its plain forward pass")
 
 
 class PagedDecoder:
@@ -106,6 +125,15 @@ class PagedDecoder:
             self.inputs = on_device(inputs, self.network.device)
             self.replay = self.graphs.capture(self._logits)
         return self.replay()[: len(rows)]
+
+    def serves(self, longest: int) -> bool:
+        packed = self.network.packed
+        return packed is not None and all(
+            isinstance(layer, Attention)
+            and not (layer.softcap or layer.sinks)
+            and longest <= min(n or longest for n in (layer.window, layer.chunk, packed.rope_limit))
+            for layer in packed.layers
+        )
 
     def close(self) -> None:
         """Frees the cache at once: `replay` refers back to this object."""
@@ -149,27 +177,26 @@ class PagedDecoder:
             self.capacity = slots
 
     def _run(self, ids: Tensor, positions: Tensor, attend: Callable[..., Tensor]) -> Tensor:
-        """`attend` gets q, k, v, the layer's pool and the scale."""
-        layer = -1
+        """`attend` gets q, k, v, the layer's pool and the layer."""
 
-        def with_pool(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
-            nonlocal layer
-            layer += 1
-            if layer == len(self.pools):
-                shape, dtype = (self.capacity, *k.shape[1:]), autocast_dtype(v)
-                self.pools.append(KeyValues(*(k.new_empty(shape, dtype=dtype) for _ in range(2))))
-            return attend(q, k, v, self.pools[layer], scale)
+        def with_pool(index: int, q: Tensor, k: Tensor, v: Tensor, sinks: None) -> Tensor:
+            if index == len(self.pools):
+                shape = (self.capacity, *k.shape[1:])
+                self.pools.append(KeyValues(k.new_empty(shape), k.new_empty(shape)))
+            return attend(q, k, v, self.pools[index], packed.layers[index])
 
-        return run_packed(self.network.model.base_model, ids, positions, with_pool)
+        packed: Any = self.network.packed
+        mixers = [SimpleNamespace(attend=partial(with_pool, i)) for i in range(len(packed.layers))]
+        return packed.hidden(ids, positions, mixers)
 
     def _prefill(self, segments: list[Segment]) -> None:
         packing = Packing(segments, self.network.device)
         own = np.concatenate([path[-len(tokens) :] for tokens, path in segments])
         slots = on_device(own, self.network.device)
 
-        def attend(q: Tensor, k: Tensor, v: Tensor, pool: KeyValues, scale: float) -> Tensor:
+        def attend(q: Tensor, k: Tensor, v: Tensor, pool: KeyValues, layer: Attention) -> Tensor:
             pool.write(slots, k, v)
-            return packing.attend(q, *pool, scale)
+            return packing.mixer(layer).attend(q, *pool, None)
 
         self._run(packing.ids, packing.positions, attend)
 
@@ -180,6 +207,6 @@ class PagedDecoder:
         hidden = self._run(
             self.inputs[0],
             rows.positions,
-            lambda q, k, v, pool, scale: kernel(q, k, v, pool, rows, Scoring(scale)),
+            lambda q, k, v, pool, layer: kernel(q, k, v, pool, rows, Scoring(layer.scale)),
         )
         return self.network.head.logits(hidden)

@@ -1,6 +1,7 @@
 """A causal LM that gives the hidden state before each token of a completion."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from itertools import compress
 from typing import Any, NamedTuple, Protocol
 
@@ -8,10 +9,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rlkern.kernels import packed_attention
+from rlkern.models.batching import CPU_TOKENS, Unit, packed_batches, padded_batches
+from rlkern.models.forward import PackedModel
+from rlkern.models.layers import checkpointed
 from rlkern.models.lm_head import Head
-from rlkern.models.packed import Packing, on_device, run_packed
-from rlkern.models.padding import pad
-from rlkern.models.prefixes import Prefixes, Tokens
+from rlkern.models.mixers import Attention
+from rlkern.models.packing import take
+from rlkern.models.padding import on_device, pad
+from rlkern.models.prefixes import Tokens
+from rlkern.models.rope import rope_by_row, rope_limit
+
+_NO_GRAD_GAIN = 4  # in tokens a pass, since no layer keeps its activations
 
 
 class Scored(Protocol):
@@ -34,44 +43,89 @@ class HeadInput(NamedTuple):
 
 
 class Network:
-    def __init__(self, model: Any, head: Head, plain: str, packs_to: float) -> None:
-        """`plain` is the model's own attention. Sequences of up to `packs_to` tokens are packed."""
-        self.model, self.head, self.plain, self.packs_to = model, head, plain, packs_to
+    """A model and its head: the policy, its reference or a sampler's replica.
+
+    It runs packed if `packed` is set, and otherwise on padded rows through the model's own
+    attention. A pass that is over the token budget recomputes its layers in backward.
+    """
+
+    def __init__(self, model: Any, head: Head) -> None:
+        self.model, self.head = model, head
+        self.dtype = torch.float32  # of the matmuls
+        self.packed: PackedModel | None = None
+        self.why_plain = "it has not been probed"
+        self.checkpointing = False  # of every pass
+        self.default_budget = CPU_TOKENS
+        self._budget: int | None = None  # that the last micro-batches were cut to
 
     @property
     def device(self) -> torch.device:
         return self.head.linear.weight.device
 
-    def plain_body(self) -> Any:
-        # The choice outlives the call, since gradient checkpointing runs the layers again.
-        self.model.base_model.config._attn_implementation = self.plain
-        return self.model.base_model
+    @property
+    def path(self) -> str:
+        """How a forward pass runs, and why, in one line."""
+        if not self.packed:
+            return f"plain, with padding, because {self.why_plain}"
+        kernels = {
+            packed_attention.select(
+                self.device,
+                self.dtype,
+                (layer.heads, layer.key_heads, layer.head_dim),
+                bool(layer.window),
+                bool(layer.softcap),
+            ).name
+            for layer in self.packed.layers
+            if isinstance(layer, Attention)
+        }
+        return f"packed, with {' and '.join(sorted(kernels)) or 'no attention'}"
+
+    def like(self, model: Any, head: Head) -> "Network":
+        """A network for a copy of this one's model, which runs in the same way."""
+        copy = Network(model, head)
+        copy.packed = self.packed and PackedModel(model, self.packed.plan)
+        copy.dtype, copy.why_plain = self.dtype, self.why_plain
+        copy.default_budget = self.default_budget
+        return copy
+
+    def micro_batches(self, units: Sequence[Unit], budget: int | None) -> Iterator[list[int]]:
+        """The indices of the units in each micro-batch. A unit's sequences stay together.
+
+        `budget` is in tokens a pass with gradients, and None is the device's default.
+        """
+        self._budget = budget
+        tokens = (budget or self.default_budget) * (1 if torch.is_grad_enabled() else _NO_GRAD_GAIN)
+        if self.packed:
+            return packed_batches(units, tokens, self.packed.layers)
+        return padded_batches(units, tokens)
 
     def hidden(self, sequences: Sequence[Tokens]) -> tuple[Tensor, list[np.ndarray]]:
-        """Hidden states as [N, H], and the row of each token of each sequence."""
-        width = max(map(len, sequences))
-        if width > self.packs_to:
-            ids, mask = pad(sequences, self.device)
-            out = self.plain_body()(input_ids=ids, attention_mask=mask.long(), use_cache=False)
-            paths = [i * width + np.arange(len(own)) for i, own in enumerate(sequences)]
-            return out.last_hidden_state.flatten(0, 1), paths
-        prefixes = Prefixes()
-        paths = [prefixes.add(sequence) for sequence in sequences]
-        packing = Packing(prefixes.segments, self.device)
-        return run_packed(
-            self.model.base_model, packing.ids, packing.positions, packing.attend
-        ), paths
+        """The hidden states that predict a token, as [N, H], and each sequence's rows in them."""
+        lengths, inputs = list(map(len, sequences)), [sequence[:-1] for sequence in sequences]
+        if self.packed:
+            arguments, paths = self.packed.pack(inputs, lengths, self.device)
+            with self._saving_memory(len(arguments[0])):
+                return self.packed.hidden(*arguments), paths
+        ids, mask = pad(inputs, self.device)
+        limit = rope_limit(self.model)
+        long = on_device(lengths, self.device)[:, None] > limit if limit else None
+        with rope_by_row(self.model, long), self._saving_memory(ids.numel()):
+            out = self.model.base_model(input_ids=ids, attention_mask=mask.long(), use_cache=False)
+        paths = [row * ids.shape[1] + np.arange(len(tokens)) for row, tokens in enumerate(inputs)]
+        return out.last_hidden_state.flatten(0, 1), paths
+
+    def _saving_memory(self, tokens: int) -> AbstractContextManager[None]:
+        wanted = self.checkpointing or tokens > (self._budget or self.default_budget)
+        return checkpointed(self.model) if wanted and torch.is_grad_enabled() else nullcontext()
 
     def head_input(self, rows: Sequence[Scored]) -> HeadInput:
-        hidden, paths = self.hidden([(row.prompt + row.completion)[:-1] for row in rows])
+        hidden, paths = self.hidden([row.prompt + row.completion for row in rows])
         targets, mask = pad(
             [list(compress(row.completion, row.actions)) for row in rows], self.device
         )
-        at = np.zeros(targets.shape, np.int64)
-        for line, row, path in zip(at, rows, paths, strict=True):
+        places = np.zeros(targets.shape, np.int64)
+        for line, row, path in zip(places, rows, paths, strict=True):
             scored = path[len(row.prompt) - 1 :][np.array(row.actions)]
             line[: len(scored)] = scored
-        # In fp32, because sequences that share a token add their gradients here.
-        wide = hidden.to(torch.promote_types(hidden.dtype, torch.float32))
-        picked = wide.index_select(0, on_device(at.ravel(), self.device)).to(hidden.dtype)
-        return HeadInput(picked.view(*at.shape, -1), self.head.linear.weight, targets, mask)
+        picked = take(hidden, on_device(places, self.device))
+        return HeadInput(picked, self.head.linear.weight, targets, mask)

@@ -1,10 +1,16 @@
 """Rows of token ids, or of a number for each token, as a padded batch."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+
+
+def on_device(values: Any, device: torch.device, dtype: torch.dtype = torch.long) -> Tensor:
+    """A copy that does not wait for the device."""
+    return torch.as_tensor(values, dtype=dtype, device="cpu").to(device, non_blocking=True)
 
 
 def pad(

@@ -4,7 +4,7 @@ A patch is set on the instance, so the class, the weights and their names stay a
 stack, and a deep copy of a patched model is patched in the same way, on its own modules.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -54,6 +54,16 @@ def replaced(modules: Iterable[nn.Module], forward: Callable[..., Any]) -> Itera
     with ExitStack() as undo:
         for module in modules:
             replace_forward(module, forward)
+            undo.callback(_uninstall, module)
+        yield
+
+
+@contextmanager
+def wrapped(wrappers: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
+    """`wrap_forward` for the length of a block, with a wrapper for each module."""
+    with ExitStack() as undo:
+        for module, wrapper in wrappers.items():
+            wrap_forward(module, wrapper)
             undo.callback(_uninstall, module)
         yield
 

@@ -5,7 +5,7 @@ import hashlib
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +15,13 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
 from rlkern.head.checks import is_sharded
 from rlkern.models import causal_lm, lora
+from rlkern.models.batching import device_budget
+from rlkern.models.decoders import check_decoding
 from rlkern.models.fsdp import Root, shard
-from rlkern.models.layers import add_liger, checkpoint_layers, fuse_norms
+from rlkern.models.layers import add_liger, decoder_layers, fuse_norms
 from rlkern.models.lm_head import find_head, unsupported
 from rlkern.models.network import Network
-from rlkern.models.probing import packing_limit
+from rlkern.models.probing import probe_packing
 from rlkern.models.saving import SAVE_DTYPES, Origin, write
 from rlkern.models.text import encode_after_reply
 from rlkern.models.text_model import make_whole, path_of, point_at_text, take_towers
@@ -93,11 +95,12 @@ class Policy(Network):
         model = lora.unwrap(copied)
         adapted = None if model is copied else copied
         self._adds_lora = bool(tuning.lora_rank) and adapted is None
-        self.tokenizer, self.dtype = tokenizer, compute_dtype(device)
+        self.tokenizer = tokenizer
         self.tuning = lora.continued(adapted, tuning) if adapted else tuning
 
         point_at_text(model)
-        super().__init__(model, find_head(model), model.base_model.config._attn_implementation, 0)
+        super().__init__(model, find_head(model))
+        self.dtype = compute_dtype(device)
         named = (model.generation_config.eos_token_id, tokenizer.eos_token_id)
         ids = [i for value in named for i in (value if isinstance(value, list) else [value])]
         self.eos_ids = [i for i in dict.fromkeys(reversed(ids)) if i is not None]
@@ -106,7 +109,7 @@ class Policy(Network):
         config = model.config.get_text_config()
         self.max_positions = getattr(config, "max_position_embeddings", None)
         self._set_towers_aside()
-        self.packs_to = packing_limit(self)
+        check_decoding(self)
 
         add_liger(model, device) if tuning.liger else fuse_norms(model)
         if self._adds_lora:
@@ -115,10 +118,25 @@ class Policy(Network):
             lora.fuse_adapters(model)
         self._template, self._adapted = _hollow(nn.ModuleList([model, adapted]))
         self._template.to(device)
-        if tuning.gradient_checkpointing:
-            checkpoint_layers(model)
         self.root = Root(model)
         shard(self.root, device, self.dtype) if tuning.fsdp else model.to(device)
+        self._choose_forward()
+
+    def _choose_forward(self) -> None:
+        """Packs the model if that passes its check on the device and in the dtype of the run."""
+        model, tuning = self.model, self.tuning
+        self.checkpointing = tuning.gradient_checkpointing and bool(decoder_layers(model))
+        shards = torch.distributed.get_world_size() if tuning.fsdp else 1
+        self.default_budget = device_budget(model, self.device, self.checkpointing, shards)
+
+        def logits(**inputs: Any) -> tuple[Tensor]:
+            return (self.head.logits(model.base_model(**inputs).last_hidden_state),)
+
+        with self.autocast():
+            found = probe_packing(model, self.device, lambda **x: self.root(partial(logits, **x)))
+        if tuning.fsdp:
+            self.root.reshard()  # type: ignore[operator]  # only a backward pass does so unasked
+        self.packed, self.why_plain = (None, found) if isinstance(found, str) else (found, "")
 
     def _set_towers_aside(self) -> None:
         """A run's checkpoints identify and name weights as AutoModelForCausalLM's class has them.
@@ -228,7 +246,7 @@ class Policy(Network):
         """The same model with no weights until `bind`. It is never sharded, so it runs alone."""
         model = _hollow(self._template)
         head = replace(self.head, linear=model.get_submodule(path_of(self.model, self.head.linear)))
-        return Network(model, head, self.plain, self.packs_to)
+        return self.like(model, head)
 
     def frozen(self, *, copied: bool = True) -> Network:
         """The policy as it is now. Under LoRA only the adapters are copied."""

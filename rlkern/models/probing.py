@@ -1,58 +1,74 @@
-"""Checks, on a few tokens, that the fast ways of running a model give its own hidden states."""
+"""Checks, on a few tokens and on the model's own device, that packing gives the model's logits."""
 
-import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import torch
-from torch import Tensor
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+from torch import Tensor, nn
 
-from rlkern.models.decoders import PlainDecoder
-from rlkern.models.lm_head import unsupported
-from rlkern.models.network import Network
-from rlkern.models.packed import CannotPackError
+from rlkern.models.forward import PackedModel
+from rlkern.models.lm_head import output_logits
+from rlkern.models.padding import pad
+from rlkern.models.survey import survey
 
-_SEQUENCES = [(1, 2, 3, 4, 3), (2, 4), (1, 2, 3, 4, 2)]
-_FAILURES = (AttributeError, KeyError, TypeError, ValueError, RuntimeError, CannotPackError)
-
-
-def _last_logits(network: Network) -> Tensor:
-    hidden, paths = network.hidden(_SEQUENCES)
-    return network.head.logits(hidden[[path[-1].item() for path in paths]])
+SEQUENCES = [(1, 2, 3, 4, 3), (2, 4), (1, 2, 3, 4, 2), (3, 1, 1, 2)]
+FAILURES = (AssertionError, AttributeError, LookupError, TypeError, ValueError, RuntimeError)
 
 
-def _close(found: Tensor, plain: Tensor, network: Network) -> bool:
-    tolerance = 1e-3 if network.head.linear.weight.itemsize >= 4 else 5e-2
-    found, plain = (logits - logits.mean(1, keepdim=True) for logits in (found, plain))
-    return bool((found - plain).norm() <= tolerance * plain.norm())
+def close(found: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
+    """Whether two results differ by no more than a model that computes in `dtype` rounds."""
+    tolerance = 5e-2 if dtype.itemsize < 4 else 1e-2 if found.is_cuda else 1e-3  # allows for TF32
+    return bool((found.float() - expected).norm() <= tolerance * expected.float().norm())
 
 
-@torch.no_grad()
-def packing_limit(network: Network) -> float:
-    """The longest sequence that can be packed; 0 if none. Raises if the model cannot be sampled."""
-    model, head = network.model, network.head
-    unpacked = Network(model, head, network.plain, 0)
-    plain, decoder = _last_logits(unpacked), PlainDecoder(unpacked)
+def same_logits(found: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
+    found, expected = (z.float() - z.float().mean(1, keepdim=True) for z in (found, expected))
+    return close(found, expected, dtype)
+
+
+@contextmanager
+def _evaluating(model: nn.Module) -> Iterator[None]:
+    """No dropout and no gradient; each module's mode is put back afterwards."""
+    modes = {module: module.training for module in model.modules()}
     try:
-        decoder.start([sequence[:-1] for sequence in _SEQUENCES], [2] * 3)
-        cached = decoder.step([0, 1, 2], [sequence[-1] for sequence in _SEQUENCES])
-    except _FAILURES as error:
-        raise unsupported(model, f"decoding with a cache failed ({error})") from error
-    if not _close(cached, plain, network):
-        raise unsupported(model, "padded decoding does not match its plain forward pass")
-
-    layers = getattr(decoder.cache, "layers", [None])
-    attention_only = all(type(own) in (DynamicLayer, DynamicSlidingWindowLayer) for own in layers)
-    config = model.config.get_text_config()
-    # Llama 4 scales queries by their place in the row, which shows only after thousands of tokens.
-    by_place = getattr(config, "attn_temperature_tuning", False)
-    if by_place or not (attention_only and model.is_backend_compatible()):
-        return 0
-    try:
-        same = _close(_last_logits(Network(model, head, network.plain, math.inf)), plain, network)
-    except _FAILURES:
-        same = False
+        for module in modes:
+            module.training = False
+        with torch.inference_mode(False), torch.no_grad():
+            yield
     finally:
-        network.plain_body()
-    # A few tokens do not show a window, and packed attention has none.
-    windows = [getattr(own, "sliding_window", None) for own in (config, *layers)]
-    return min(window or math.inf for window in windows) if same else 0
+        for module, mode in modes.items():
+            module.training = mode
+
+
+def _matches(packed: PackedModel, call: Any, device: torch.device, dtype: torch.dtype) -> bool:
+    ids, mask = pad(SEQUENCES, device)
+    plain = output_logits(call(input_ids=ids, attention_mask=mask.long(), use_cache=False))
+    inputs, paths = packed.pack(SEQUENCES, list(map(len, SEQUENCES)), device)
+    logits = output_logits(packed.run(call, *inputs))[0]
+    rows = [row for path in paths for row in path.tolist()]
+    return same_logits(logits[rows], plain[mask.to(plain.device)], dtype)
+
+
+def probe_packing(
+    model: Any, device: torch.device, call: Callable[..., Any] | None = None
+) -> PackedModel | str:
+    """The model in its packed form, or why it has none. Every rank calls this together.
+
+    `call` runs the model, if the model cannot be called as it is.
+    """
+    call = call or model
+    try:
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            with _evaluating(model):
+                found = survey(model, call, device)
+            if isinstance(found, str):
+                return found
+            packed = PackedModel(model, found[0])
+            with _evaluating(model):
+                same = _matches(packed, call, device, found[1])
+    except torch.OutOfMemoryError:
+        raise
+    except FAILURES as error:
+        return f"a packed pass raises {type(error).__name__}: {error}".splitlines()[0]
+    return packed if same else "a packed pass does not give its own logits"

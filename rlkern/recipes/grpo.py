@@ -8,8 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import torch
 
-from rlkern.models.packed import on_device
-from rlkern.models.padding import pad
+from rlkern.models.padding import on_device, pad
 from rlkern.objectives.advantages import Shaping
 from rlkern.ops import LossOutput, group_advantages, grpo_loss, t2t_advantages
 from rlkern.ops.advantages import SCALES

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from rlkern.models.network import Network
-from rlkern.models.packed import on_device
+from rlkern.models.padding import on_device
 from rlkern.models.policy import Policy
 from rlkern.models.prefixes import Tokens
 from rlkern.models.text import encode_text

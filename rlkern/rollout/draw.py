@@ -6,7 +6,7 @@ from random import Random
 import torch
 from torch import Tensor
 
-from rlkern.models.packed import on_device
+from rlkern.models.padding import on_device
 
 _BLOCK = 128
 

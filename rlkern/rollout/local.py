@@ -46,7 +46,7 @@ class Engine:
     def generate(self, requests: Sequence[Request], settings: Sampling) -> list[Completion]:
         assert self.paged, "generate is called inside `loaded`"
         longest = max(len(request.prompt) + request.max_tokens for request in requests)
-        decoder = self.paged if longest <= self.policy.packs_to else PlainDecoder(self.replica)
+        decoder = self.paged if self.paged.serves(longest) else PlainDecoder(self.replica)
         sources = [Random(request.seed) for request in requests]
         tokens: list[list[int]] = [[] for _ in requests]
         logprobs: list[list[float]] = [[] for _ in requests]

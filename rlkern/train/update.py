@@ -12,7 +12,7 @@ from rlkern.models.policy import whole
 from rlkern.ops import LossOutput, fused_loss
 from rlkern.options import DivergedError
 from rlkern.rollout.trajectory import Trajectory
-from rlkern.train.batches import Unit, default_budget, head_input, micro_batches
+from rlkern.train.batches import Unit, head_input
 from rlkern.train.run import Run
 
 Loss = Callable[[Sequence[Unit], int], LossOutput]  # of a micro-batch and the step's normaliser
@@ -20,9 +20,9 @@ _FILLER = Unit((Trajectory((0,)).wrote((0,), "", "eos"),), 0)
 
 
 def split(run: Run, units: Sequence[Unit]) -> Iterator[list[Unit]]:
-    tokens = run.config.micro_batch_tokens or default_budget(run.policy)
-    tokens *= 1 if torch.is_grad_enabled() else 4  # no layer keeps its activations
-    return micro_batches(units, tokens, run.policy.packs_to)
+    sequences = [unit.sequences() for unit in units]
+    for indices in run.policy.micro_batches(sequences, run.config.micro_batch_tokens):
+        yield [units[index] for index in indices]
 
 
 def _no_loss(run: Run) -> LossOutput:
