@@ -1,14 +1,18 @@
+import csv
 import datetime
+import gzip
+import io
 import json
 import pickle
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
-from rlkern.recipes.pair_files import read_pair
-from rlkern.recipes.questions import read_question
-from rlkern.train.data import read_rows, sources
+from rlkern.train.data import read_conversation, read_problem, read_rows, sources
 from rlkern.train.data.arrow import hub_rows
 
 CLEAN = [("Who, é?", "007"), ("Two\nlines", "1.50")]
@@ -19,6 +23,22 @@ FILES = {
     "d.csv": '\ufeffquestion,answer\r\n"Who, é?",007\r\n,\r\n"Two\r\nlines",1.50\r\n',
     "e.csv": '\nQuestion; Answer ;\nWho, é?; 007;\n"Two\nlines";1.50;\n',
     "f.tsv": 'question\tnote\tanswer\nWho, é?\t\t007\n"Two\nlines"\tx\t1.50\n',
+    "title.csv": 'Sums for March,\n,\nquestion,answer\n"Who, é?",007\n"Two\nlines",1.50\n',
+    "sep.csv": 'sep=;\nquestion;answer\nWho, é?;007\n"Two\nlines";1.50\n',
+    "index.csv": ',question,answer\n0,"Who, é?",007\n1,"Two\nlines",1.50\n',
+    "long.csv": f'question,answer,page\n"Who, é?",007,{"x" * 200_000}\n"Two\nlines",1.50,\n',
+}
+FILES |= {
+    "wrapped.json": f'{{"version": 1, "data": {FILES["c.json"]}}}',
+    "wrapped-on-a-line.json": f'{{"data": {FILES["c.json"]}}}'.replace("\n", ""),
+    "indented.jsonl": FILES["a.jsonl"].replace(', "answer', ',\n  "answer'),
+    "comma-first.json": FILES["c.json"].replace(",\n", "\n,"),
+    "powershell.jsonl": FILES["a.jsonl"].encode("utf-16"),
+    "unicode-text.tsv": FILES["f.tsv"].encode("utf-16"),
+    "ansi.csv": FILES["e.csv"].encode("cp1252"),
+    "a.jsonl.gz": gzip.compress(FILES["a.jsonl"].encode()),
+    "d.csv.gz": gzip.compress(FILES["d.csv"].encode()),
+    "a.jsonl.zst": pa.compress(FILES["a.jsonl"].encode(), "zstd", asbytes=True),
 }
 
 
@@ -50,37 +70,147 @@ GOOD = '{"question": "q", "answer": "a"}\n'
         ("a.jsonl", GOOD + "[" * 100_000, "line 2: not valid JSON"),
         (
             "a.jsonl",
-            '{"question": "q", "answer": 0, "choices": ["x", "y"]}',
+            '{"question": "q", "answer": "z", "choices": ["x", "y"]}',
             "text of the right answer",
         ),
         ("a.jsonl", '{"question": "' + "q" * 100_001 + '", "answer": 1}', "over the limit"),
-        ("a.jsonl", GOOD.encode("utf-16"), "save it as UTF-8"),
+        ("a.jsonl", '{"question": "é"}'.encode("cp1252"), "save it as UTF-8"),
         ("a.jsonl", "\n", "there are no rows"),
         ("a.csv", "question,answer\nq,1,200\n", "a.csv, line 2: 3 cells"),
         ("a.csv", 'question,answer\n"q,1\n', "not valid CSV"),
         ("a.csv", "question,answer,Answer\nq,1,2\n", "two columns named 'answer'"),
         ("a.csv", "question;answer\nq;1,5\n", "line 2: .* may be a decimal mark"),
         ("a.parquet", GOOD, "a.parquet: not valid Parquet"),
+        ("a.jsonl.gz", GOOD, "a.jsonl.gz: "),
+        ("a.jsonl.gz", gzip.compress(GOOD.encode() * 99)[:-20], "a.jsonl.gz: "),
+        ("a.csv", "question\nÇa a été?\n".encode() + b"Caf\xe9?\n", "mixes UTF-8 with another"),
+        ("a.csv", "", "there are no rows"),
+        ("a.csv", "Title\n\nquestion,answer\nq,\n", "line 4: 'answer' is empty"),
+        ("a.csv", "question\nRed, or blue\n", "line 2: 2 cells"),
         ("a.xlsx", "", "must end in .jsonl"),
     ],
     ids=lambda value: str(value)[:30],
 )
 def test_errors_name_the_file_and_row(tmp_path, name, content, message):
     with pytest.raises(ValueError, match=message):
-        list(map(read_question, read(tmp_path, name, content)))
+        list(map(read_problem, read(tmp_path, name, content)))
 
 
-def test_pairs_in_each_layout(tmp_path):
-    user = '{"role": "user", "content": "q"}'
-    yes, no = (f'{{"role": "assistant", "content": "{text}"}}' for text in ("yes", "no"))
-    lines = [
-        '{"prompt": "q", "chosen": "yes", "rejected": "no"}',
-        f'{{"prompt": [{user}], "chosen": [{yes}], "rejected": [{no}]}}',
-        f'{{"chosen": [{user}, {yes}], "rejected": [{user}, {no}]}}',
-    ]
-    pairs = [read_pair(row) for row in read(tmp_path, "pairs.jsonl", "\n".join(lines))]
-    assert [pair.prompt for pair in pairs] == ["q", (("user", "q"),), (("user", "q"),)]
-    assert {(pair.chosen, pair.rejected) for pair in pairs} == {("yes", "no")}
+@pytest.mark.parametrize(
+    ("encoding", "ascii_rows", "question"),
+    [
+        ("cp1252", 20_000, "Janet\u2019s ducks cost €18 at 90°"),
+        ("cp1251", 0, "Сколько будет два плюс два?"),
+        ("gbk", 0, "二加二等于多少"),
+        ("utf-8", 0, "Is x+AOk-y ~{<:~} real?"),
+        ("utf-8", 20_000, "∑∫√ ≤ 😀"),
+    ],
+)
+def test_encodings_of_a_table(tmp_path, encoding, ascii_rows, question):
+    text = "question,answer\n" + "A plain row,1\n" * ascii_rows + f"{question},2\n"
+    assert read(tmp_path, "a.csv", text.encode(encoding))[-1].text("question") == question
+
+
+@pytest.mark.parametrize(
+    "questions",
+    [
+        ['"Stop', "two", 'three"', "four"],
+        ['"Stop" he said', "two", "three", "four"],
+        ["one", '"never closed', "three", "four"],
+        ["one", 'a 5" nail', "three", "four"],
+    ],
+)
+def test_stray_quotes_in_a_tsv_are_text(tmp_path, questions):
+    rows = read(tmp_path, "a.tsv", "question\tanswer\n" + "".join(f"{q}\t1\n" for q in questions))
+    assert [row.text("question") for row in rows] == questions
+
+
+@settings(max_examples=60, derandomize=True, deadline=None)
+@given(st.lists(st.text('ab é",;\n', max_size=8), min_size=1, max_size=4), st.sampled_from(",;\t"))
+def test_what_a_csv_writer_wrote_comes_back(tmp_path_factory, texts, delimiter):
+    file = io.StringIO()
+    table = [["question", "answer"], *([f"q{text}q", "1"] for text in texts)]
+    csv.writer(file, delimiter=delimiter).writerows(table)
+    rows = read(tmp_path_factory.getbasetemp(), "written.csv", file.getvalue())
+    assert [list(row.values.values()) for row in rows] == table[1:]
+
+
+def test_a_cell_keeps_its_indentation_but_not_padding(tmp_path):
+    def replies(text):
+        return [read_conversation(row)[1][0]["content"] for row in read(tmp_path, "a.csv", text)]
+
+    assert replies('prompt,completion\nq,    pass\nq,  "a, b"\n') == ["    pass", "a, b"]
+    assert replies("prompt, completion\nq,      pass\n") == ["pass"]
+
+
+def test_a_lone_row_with_a_list_is_not_a_wrapper(tmp_path):
+    (row,) = read(tmp_path, "a.json", '{"question": "q", "examples": [{"question": "other"}]}')
+    assert row.text("question") == "q"
+
+
+def questions(source):
+    return [row.text("question") for row in read_rows(source)]
+
+
+def write_shards(folder, *names):
+    for name in names:
+        (folder / name).parent.mkdir(exist_ok=True, parents=True)
+        (folder / name).write_text(json.dumps({"question": name}))
+
+
+def test_folders_and_patterns(tmp_path):
+    write_shards(tmp_path, "b.jsonl", "a.jsonl", ".cache/c.jsonl", "dataset_info.json", "README.md")
+    assert questions(tmp_path) == questions(tmp_path / "*.jsonl") == ["a.jsonl", "b.jsonl"]
+    write_shards(tmp_path, "other/c.jsonl")
+    with pytest.raises(ValueError, match="may not be shards of one data set"):
+        read_rows(tmp_path)
+    assert len(questions(tmp_path / "**/*.jsonl")) == 3
+
+
+@pytest.mark.parametrize("name", ["data/{}-0000{}.jsonl", "{}/{}.jsonl", "gsm_{}{}.jsonl"])
+def test_a_folders_splits_are_never_joined(tmp_path, name):
+    train = [name.format("train", number) for number in range(2)]
+    write_shards(tmp_path, *train, name.format("test", 0))
+    with pytest.raises(ValueError, match="end the name in a split: :test or :train"):
+        read_rows(tmp_path)
+    assert questions(f"{tmp_path}:train") == train
+
+
+def test_save_to_disk(tmp_path):
+    from datasets import Dataset, DatasetDict
+
+    splits = {name: Dataset.from_list([{"question": name}]) for name in ("train", "test")}
+    DatasetDict(splits).save_to_disk(tmp_path)
+    assert questions(f"{tmp_path}:test") == questions(tmp_path / "test") == ["test"]
+    with pytest.raises(ValueError, match="end the name in a split"):
+        read_rows(tmp_path)
+    with pytest.raises(ValueError, match="give one split"):
+        read_rows(DatasetDict(splits))
+
+
+def test_pythons_values_reach_a_reward_unchanged():
+    from datasets import Dataset
+
+    record = {"Question": "q", "testCases": [b"x"], "day": datetime.date(2024, 2, 1)}
+    (row,) = read_rows(Dataset.from_list([record]))
+    assert row.columns == record | {"question": "q", "testcases": [b"x"]}
+    array = np.array([7])
+    (row,) = read_rows([{"question": "q", "Gold": array, "check": len}], "answer=gold")
+    assert row.columns["answer"] is row.columns["Gold"] is array and row.columns["check"] is len
+    assert read_problem(row)[1] == "7"
+    with pytest.raises(ValueError, match="row 1: a row must be a dict, not str"):
+        read_rows(["q"])
+
+
+def test_columns_have_their_names_as_written(tmp_path):
+    (row,) = read(tmp_path, "a.jsonl", '{"testCases": [1], "x": 2}', "timeLimit=x")
+    assert row.columns == {
+        "testCases": [1],
+        "testcases": [1],
+        "x": 2,
+        "timeLimit": 2,
+        "timelimit": 2,
+    }
 
 
 def parquet(tmp_path, table):
@@ -177,10 +307,12 @@ def test_bad_mappings(tmp_path, columns, message):
     [
         ("owner/train.jsonl", "No such file"),
         ("owner/train.parquet", "No such file"),
+        ("owner/*.parquet", "there is no file"),
+        ("owner/train.jsonl.gz", "No such file"),
         ("here/train", "there is no such file"),
         ("./train", "there is no such file"),
         ("gsm8k", "a hub name is owner/name"),
-        ("here", "is a folder"),
+        ("here", "there is no file whose name ends in"),
         ("owner/name.v2:main:test", "asked the hub"),
     ],
 )

@@ -1,6 +1,6 @@
 """Parquet files and hub data sets, whose columns have types. Their libraries load on first use."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from itertools import count
 from typing import Any
 
@@ -27,6 +27,14 @@ def _rows(source: str, batches: Iterable[Any]) -> Iterator[Row]:
             yield row
 
 
+def one_split(source: str, splits: Collection[str], named: str) -> str:
+    """Splits are never joined, since that would train on the test set."""
+    chosen = [named] if named else list(splits)
+    if len(chosen) != 1 or chosen[0] not in splits:
+        raise InputError(f"{source}: end the name in a split: :{' or :'.join(splits)}")
+    return chosen[0]
+
+
 def parquet_rows(path: str) -> Iterator[Row]:
     """Reads with pyarrow, as `datasets` does, but leaves no second copy in a cache."""
     from pyarrow import ArrowException
@@ -50,7 +58,20 @@ def hub_rows(source: str) -> Iterator[Row]:
         splits = datasets.load_dataset(name, parts.pop(0) if configured else None)
     except Exception as error:  # the hub's client and each format's reader have their own kinds
         raise InputError(f"{source} is no file here, and the hub gave no data: {error}") from None
-    chosen = parts or list(splits)
-    if len(chosen) > 1 or chosen[0] not in splits:
-        raise InputError(f"{source}: end the name in a split: :{' or :'.join(splits)}")
-    return _rows(source, splits[chosen[0]].with_format("arrow").iter(_BATCH))
+    data = splits[one_split(source, splits, parts[0] if parts else "")]
+    return _rows(source, data.with_format("arrow").iter(_BATCH))
+
+
+def saved_rows(source: str, folder: str, split: str) -> Iterator[Row]:
+    """Reads what `save_to_disk` wrote."""
+    import datasets
+
+    try:
+        data = datasets.load_from_disk(folder)
+    except (OSError, ValueError, KeyError) as error:
+        raise InputError(f"{source}: not a data set that `datasets` can load ({error})") from None
+    if isinstance(data, datasets.DatasetDict):
+        data = data[one_split(source, data, split)]
+    elif split:
+        raise InputError(f"{source}: this data set has no splits; leave out :{split}")
+    return _rows(source, data.with_format("arrow").iter(_BATCH))

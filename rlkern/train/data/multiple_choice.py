@@ -30,13 +30,17 @@ def _labelled(row: Row) -> tuple[list[str], list[str]]:
         if in_columns and str(answer).strip().upper() in labels:
             return [row.text(letter.lower()) for letter in labels], labels
         return [], []
-    value, labels = row.parsed(name, row.get(name)), []
+    value, labels = row.get(name), []
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        value = row.parsed(name, value)
     if isinstance(value, dict) and isinstance(value.get("text"), list):  # ARC
         value, labels = value["text"], value.get("label") or []
     elif isinstance(value, dict) and all(len(key) == 1 for key in value):
         labels = sorted(key for key in value if value[key] is not None)
         value = [value[label] for label in labels]
     elif not isinstance(value, list):
+        if name == "options":  # settings, and not choices
+            return [], []
         raise row.error(f"{name!r} must be a list of choices (--columns {name}= leaves it out)")
     elif all(isinstance(choice, dict) and "text" in choice for choice in value):
         labels = [choice["label"] for choice in value if "label" in choice]
@@ -78,6 +82,12 @@ def _right_index(row: Row, texts: list[str], labels: list[str]) -> int:
     name, value = row.first(_ANSWERS)
     readings = _readings(row, texts, labels)
     numeric = _FROM_0 in readings or _FROM_1 in readings
+    if (
+        {_FROM_0, _FROM_1} <= set(row.notations)
+        and len(readings.keys() & {_FROM_0, _FROM_1}) == 1
+        and _TEXT not in row.notations
+    ):
+        raise row.error(f"{name!r} is {value}, but some rows count from 0 and others from 1")
     if row.notations and (numeric or not readings.keys().isdisjoint(row.notations)):
         readings = {key: index for key, index in readings.items() if key in row.notations}
     if numeric and _TEXT in readings and isinstance(value, str) and not row.delimiter:

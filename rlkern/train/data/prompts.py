@@ -15,23 +15,27 @@ _GOLDS = ("answer", "ground_truth", "final_answer", "expected_answer", "solution
 _GOLDS += ("reward_model.ground_truth",)
 _MEDIA = ("images", "image", "videos", "video", "audios", "audio")
 _PYTHON_LIST = re.compile(r"\[\s*'.*'\s*\]", re.DOTALL)
+_MARKS = re.compile(r"[\s.:()]")
 _ASK_FOR_LETTER = "Answer with the letter of the right choice."
 
 
-def _system_texts(row: Row) -> list[str]:
-    """From a `system` column, and from `prompt`, where the other turns come from elsewhere."""
+def _system_texts(row: Row, column: str) -> list[str]:
+    """From a `system` column, and from `prompt` if the other turns are from another `column`."""
     name = row.filled("system", "system_prompt")
     texts = [row.text(name)] if name and str(row.get(name)).strip() else []
-    turns = None if row.filled("prompt") is None else read_turns(row, "prompt", prompt=True)
+    elsewhere = column != "prompt" and row.filled("prompt")
+    turns = read_turns(row, "prompt", prompt=True) if elsewhere else None
     return texts + [turn["content"] for turn in turns or () if turn["role"] == "system"]
 
 
-def build_prompt(row: Row, messages: list[Message], *, plain: bool = False) -> Prompt:
-    """`messages`, with whatever else the row holds for the chat template."""
+def build_prompt(
+    row: Row, messages: list[Message], column: str = "", *, plain: bool = False
+) -> Prompt:
+    """The `messages` of a `column`, with whatever else the row holds for the chat template."""
     for name in _MEDIA:
-        if name in row.values and row.values[name] not in (None, "", [], "[]"):
-            raise not_text(row, f"the row has {name!r}")
-    for text in reversed(_system_texts(row)):
+        if row.values.get(name) not in (None, "", [], "[]"):
+            raise not_text(row, f"the row has {name!r} (--columns {name}= leaves it out)")
+    for text in reversed(_system_texts(row, column)):
         if any(text in turn["content"] for turn in messages if turn["role"] == "system"):
             continue
         if messages[0]["role"] == "system":  # most templates take only one
@@ -44,22 +48,21 @@ def build_prompt(row: Row, messages: list[Message], *, plain: bool = False) -> P
 
 def _with_its_material(row: Row, question: str) -> str:
     """Adds Alpaca's `instruction` and `input`, and the `context` that a question is about."""
-
-    def material(name: str) -> list[str]:
-        value = row.get(name)
-        text = row.text(name) if isinstance(value, str | int | float) and str(value).strip() else ""
-        return [text] if text and text not in question else []
-
-    alpaca_input = row.get("input") if "instruction" in row.values else None
-    after = material("input") if alpaca_input is not None else []
-    if alpaca_input and not after and question == str(row.get("instruction")).strip():
-        after = [row.text("input")] if str(alpaca_input).strip() else []  # a word of the question
-    return "\n\n".join([*material("instruction"), *material("context"), question, *after])
+    instruction, context, given = (
+        row.text(name) if isinstance(value, str | int | float) and str(value).strip() else ""
+        for name in ("instruction", "context", "input")
+        for value in [row.values.get(name)]
+    )
+    if question == instruction:
+        return "\n\n".join(filter(None, [context, instruction, given]))
+    # Another column may hold the prompt that was made of these.
+    parts = [instruction, context, given if instruction else ""]
+    return "\n\n".join([*(part for part in parts if part not in question), question])
 
 
 def _history(row: Row) -> list[Message]:
     """LlamaFactory's earlier turns of an Alpaca row."""
-    exchanges = row.items("history")
+    exchanges = row.items("history") if str(row.values.get("history")).startswith("[") else []
     if not all(isinstance(exchange, list) and len(exchange) == 2 for exchange in exchanges):
         return read_turns(row, "history") or []
     return [
@@ -79,29 +82,33 @@ def read_prompt(row: Row, *names: str) -> Prompt:
     if turns := read_turns(row, name, prompt=True):
         while name in CONVERSATIONS and len(turns) > 1 and turns[-1]["role"] == "assistant":
             turns.pop()  # a whole conversation ends in its answer
-        return build_prompt(row, turns)
+        return build_prompt(row, turns, name)
     text = row.text(name)
     history = [] if names else _history(row)
     asked = {"role": "user", "content": text if names else _with_its_material(row, text)}
-    return build_prompt(row, [*history, asked], plain=not history)
+    return build_prompt(row, [*history, asked], name, plain=not history)
+
+
+def _with_choices(row: Row, request: str) -> Prompt:
+    prompt = read_prompt(row)
+    if not (lines := lettered_choices(row)):
+        return prompt
+    messages = list(prompt.messages)
+    asked = [i for i, message in enumerate(messages) if message["role"] == "user"]
+    if not asked:
+        raise row.error("the row has choices, but no user's turn to put them in")
+    question = messages[asked[-1]]["content"]
+    bare = _MARKS.sub("", question)
+    if all(_MARKS.sub("", line) in bare for line in lines):  # the question lists them itself
+        lines = []
+    content = "\n\n".join(filter(None, [question, "\n".join(lines), request]))
+    messages[asked[-1]] = messages[asked[-1]] | {"content": content}
+    return replace(prompt, messages=tuple(messages))
 
 
 def read_task(row: Row) -> Prompt:
     """A problem's prompt, with its choices. It needs no gold, so it suits a user's own reward."""
-    prompt, lines = read_prompt(row), lettered_choices(row)
-    asked = [i for i, message in enumerate(prompt.messages) if message["role"] == "user"]
-    if not lines:
-        return prompt
-    if not asked:
-        raise row.error("the row has choices, but no user's turn to put them in")
-    messages = list(prompt.messages)
-    question = messages[asked[-1]]["content"]
-    bare = re.sub(r"\W", "", question)
-    if all(re.sub(r"\W", "", line) in bare for line in lines):  # the question lists them itself
-        lines = []
-    content = "\n\n".join(filter(None, [question, "\n".join(lines), _ASK_FOR_LETTER]))
-    messages[asked[-1]] = messages[asked[-1]] | {"content": content}
-    return replace(prompt, messages=tuple(messages))
+    return _with_choices(row, "")
 
 
 def _gold(row: Row) -> str:
@@ -118,4 +125,4 @@ def _gold(row: Row) -> str:
 
 def read_problem(row: Row) -> tuple[Prompt, str]:
     """A prompt and its gold: a choice's letter, a JSON list if there are several, or the text."""
-    return read_task(row), _gold(row)
+    return _with_choices(row, _ASK_FOR_LETTER), _gold(row)

@@ -13,7 +13,12 @@ ABSENT: Any = object()
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _DECIMAL_COMMA = re.compile(r"-?\d[\d.]*,\d+")
-MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](?:role|content|from)["']""")
+# A list of messages, in JSON's spelling or Python's. Other JSON may be a reply's own text.
+MESSAGES_AS_TEXT = re.compile(
+    r"""\s*\[\s*\{(?=[^}]*["'](?:role|from|content)["']\s*:)"""
+    r"""(?=.*["'](?:role|from)["']\s*:)(?=.*["'](?:content|value|tool_calls)["']\s*:)""",
+    re.DOTALL,
+)
 
 
 class Unusable(InputError):
@@ -35,12 +40,12 @@ class _WrittenFloat(float):
         return self.text
 
 
-_DECODER = json.JSONDecoder(parse_float=_WrittenFloat, parse_constant=lambda _: None)
+DECODER = json.JSONDecoder(parse_float=_WrittenFloat, parse_constant=lambda _: None)
 
 
 def parse_json(text: str, place: str) -> Any:
     try:
-        return _DECODER.decode(text)
+        return DECODER.decode(text)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{place}: not valid JSON ({error})") from None
 
@@ -154,8 +159,9 @@ class Row:
         return text
 
     def missing(self, *names: str) -> InputError:
-        wanted, found = " or ".join(map(repr, names)), ", ".join(map(repr, self.values))
-        return self.error(f"there is no {wanted} column; the columns are {found[:200]}")
+        others, found = ", ".join(map(repr, names[1:])), ", ".join(map(repr, self.values))
+        others = others and f", nor {others} (--columns {names[0]}=NAME reads another)"
+        return self.error(f"there is no {names[0]!r} column{others}; the columns are {found[:200]}")
 
     def _preferred(self, names: Sequence[str]) -> Sequence[str]:
         return (self.mapped and [name for name in names if name in self.mapped]) or names

@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
-from rlkern.messages import Prompt
+from rlkern.messages import Message, Prompt
 from rlkern.options import InputError
 from rlkern.train.data.row import Row, Unusable
 
@@ -45,15 +45,14 @@ def usable(
     return list(items.values()), skipped
 
 
-def _user_turns(prompt: Prompt) -> list[str]:
-    asked = [turn for turn in prompt.messages if turn["role"] == "user"] or prompt.messages
-    folded = (unicodedata.normalize("NFKC", turn["content"]).casefold() for turn in asked)
-    return ["".join(text.split()) for text in folded]
+def _folded(turn: Message) -> str:
+    return "".join(unicodedata.normalize("NFKC", turn["content"]).casefold().split())
 
 
 def question_key(prompt: Prompt) -> str:
     """What the user asks, whatever its case, spacing and system prompt, as chat or as text."""
-    return "\n".join(_user_turns(prompt))
+    asked = [turn for turn in prompt.messages if turn["role"] == "user"]
+    return "\n".join(map(_folded, asked or prompt.messages))
 
 
 def _hash(question: str) -> int:
@@ -65,9 +64,11 @@ def hold_out(
     held: Sequence[T] | None,
     size: int,
     key: Callable[[Any], Prompt] = lambda item: item,
+    later: Callable[[Any], Iterable[Message]] = lambda item: (),
 ) -> tuple[list[T], list[T]]:
-    """The items to train on, and at most `size` to evaluate. `key` gives an item's prompt.
+    """The items to train on, and at most `size` to evaluate.
 
+    `key` gives an item's prompt, and `later` the turns after it, where the user may ask more.
     No question of `held` is trained on, whether or not it is evaluated. Without `held`, the
     questions whose hash is in the lowest tenth are held out, so other rows do not sway the choice.
     """
@@ -86,7 +87,8 @@ def hold_out(
         item
         for item, question in zip(train, questions, strict=True)
         # A held-out question may also be one turn of a longer conversation.
-        if question not in barred and barred.isdisjoint(question.split("\n"))
+        if barred.isdisjoint([question, *question.split("\n")])
+        and barred.isdisjoint(_folded(turn) for turn in later(item) if turn["role"] == "user")
     ]
     if not kept:
         raise InputError(

@@ -1,71 +1,207 @@
 """JSONL, JSON, CSV and TSV. `datasets` would infer types here, and so read 007 as 7."""
 
 import csv
-from collections.abc import Iterator
-from itertools import chain
+import io
+import json
+import re
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
+from typing import Any, BinaryIO
 
 from rlkern.options import InputError
 from rlkern.train.data.header import make_row
-from rlkern.train.data.row import Row, parse_json
+from rlkern.train.data.prompts import PROMPTS
+from rlkern.train.data.row import DECODER, Row, parse_json
+
+COMPRESSED = (".gz", ".bz2", ".zst")
+
+_Record = tuple[int, list[str]]  # the number of its last line, and its cells
+
+_WRAPPERS = ("data", "rows", "records", "examples", "items", "instances", "questions")
+_NOT_SPACE = re.compile(r"\S")
+_COLUMN_NAME = re.compile(r"[^\W\d][\w .()/-]{0,40}")
+_TITLE_LINES = 10
+# These spell other characters in ASCII, so a sum such as "x+AB-y" could pass for one of them.
+_ESCAPING = ("utf-7", "hz")
 
 
-def _lines(path: str) -> Iterator[str]:
+def _open(path: str) -> BinaryIO:
+    if not path.endswith(COMPRESSED):
+        return open(path, "rb")
+    from pyarrow import input_stream
+
+    return input_stream(path)
+
+
+def _lines(path: str, encoding: str) -> Iterator[str]:
     try:
-        with open(path, encoding="utf-8-sig") as file:
+        with io.TextIOWrapper(_open(path), encoding) as file:
             yield from file
     except UnicodeDecodeError as error:
         near = error.object[max(0, error.start - 20) : error.end + 20]
-        raise InputError(f"{path}: the bytes {near!r} are not UTF-8; save it as UTF-8") from None
+        raise InputError(
+            f"{path}: the bytes {near!r} are not {error.encoding.upper()}; save it as UTF-8"
+        ) from None
 
 
-def _peek(path: str) -> tuple[str, Iterator[str]]:
-    """The first line that is not blank, and all the lines."""
-    lines, seen = _lines(path), [""]
-    for line in lines:
-        seen.append(line)
+def _documents(path: str, text: str) -> Iterator[tuple[str, Any]]:
+    """JSON values that follow one another, each on any number of lines."""
+    start, end, line = 0, 0, 1
+    while found := _NOT_SPACE.search(text, end):
+        line += text.count("\n", start, found.start())
+        start = found.start()
+        try:
+            value, end = DECODER.raw_decode(text, start)
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"{path}, line {line}: not valid JSON ({error})") from None
+        yield f"{path}, line {line}", value
+
+
+def _json_values(path: str) -> Iterator[tuple[str, Any]]:
+    with _open(path) as file:
+        lines = _lines(path, json.detect_encoding(file.read(4)))
+    for number, line in enumerate(lines, 1):
         if not line.isspace():
-            break
-    return seen[-1].lstrip(), chain(seen[1:], lines)
+            bare = line.strip()
+            if bare[0] != "{" or bare[-1] != "}":  # not JSONL, which has an object a line
+                yield from _documents(path, "".join(chain(["\n" * (number - 1), line], lines)))
+                return
+            place = f"{path}, line {number}"
+            yield place, parse_json(line, place)
 
 
-def _object_row(place: str, item: object) -> Row:
-    if not isinstance(item, dict):
-        raise InputError(f"{place}: a row must be a JSON object")
-    return make_row(place, tuple(item), item.values())
+def _listed_rows(document: Any) -> list[Any] | None:
+    """The rows of a file that is one list, or one object such as {"data": [...]}."""
+    if isinstance(document, dict) and not any(name.lower() in PROMPTS for name in document):
+        lists = [
+            value
+            for name, value in document.items()
+            if name.lower() in _WRAPPERS and isinstance(value, list)
+        ]
+        document = lists[0] if len(lists) == 1 else None
+    return document if isinstance(document, list) else None
 
 
 def json_rows(path: str) -> Iterator[Row]:
-    first, lines = _peek(path)
-    if first.startswith("["):
-        for number, item in enumerate(parse_json("".join(lines), path), 1):
-            yield _object_row(f"{path}, row {number}", item)
-        return
-    for number, line in enumerate(lines, 1):
-        if not line.isspace():
-            place = f"{path}, line {number}"
-            yield _object_row(place, parse_json(line, place))
+    values = _json_values(path)
+    first = list(islice(values, 2))
+    items: Iterable[tuple[str, Any]] = chain(first, values)
+    if len(first) == 1 and (listed := _listed_rows(first[0][1])) is not None:
+        items = ((f"{path}, row {number}", item) for number, item in enumerate(listed, 1))
+    for place, item in items:
+        if not isinstance(item, dict):
+            raise InputError(f"{place}: a row must be a JSON object")
+        yield make_row(place, tuple(item), item.values())
+
+
+def _table_encoding(path: str) -> str:
+    """Excel saves UTF-8, UTF-16 or the computer's own code page."""
+    import chardet
+
+    with _open(path) as file:
+        data = file.read()
+    found = chardet.detect(data, max_bytes=len(data) + 1, exclude_encodings=_ESCAPING)
+    encoding = found["encoding"] or "utf-8"
+    if not (encoding.lower().startswith("utf") or data.isascii()):
+        text = data.decode("utf-8", "replace")
+        if 2 * text.count("\ufffd") < len(text) - len(text.encode("ascii", "ignore")):
+            raise InputError(f"{path}: it mixes UTF-8 with another encoding; save it as UTF-8")
+    return encoding
+
+
+def _delimiter(line: str) -> str:
+    return max(",;\t", key=line.count)
+
+
+def _header_index(lines: list[str]) -> int:
+    """The first line that is not blank, unless it is a title: one cell above a row of names."""
+    first = None
+    for index, line in enumerate(lines):
+        cells = [cell.strip() for cell in next(csv.reader([line], delimiter=_delimiter(line)), [])]
+        if not any(cells):
+            continue
+        first = index if first is None else first
+        if any(cells[1:]):
+            return index if all(map(_COLUMN_NAME.fullmatch, filter(None, cells))) else first
+        if cells[0].lower() in (*PROMPTS, "text", "contents"):  # the header of a single column
+            return index
+    return first or 0
+
+
+def _records(path: str, lines: Iterable[str], delimiter: str, skipped: int) -> Iterator[_Record]:
+    raw: list[str] = []
+
+    def noted() -> Iterator[str]:
+        for line in lines:
+            raw.append(line)
+            yield line
+
+    reader = csv.reader(noted(), delimiter=delimiter, strict=True, skipinitialspace=True)
+    indent, padded = f"{delimiter}  ", None
+    try:
+        for cells in reader:
+            text = delimiter + "".join(raw)
+            if padded is None:
+                padded = f"{delimiter} " in text
+            elif not padded and indent in text:  # spaces that align no columns are indentation
+                spaced = next(csv.reader(raw, delimiter=delimiter))
+                if list(map(str.strip, spaced)) == list(map(str.strip, cells)):
+                    cells = spaced
+            yield skipped + reader.line_num, cells
+            raw.clear()
+    except csv.Error as error:
+        line = skipped + reader.line_num - len(raw) + 1
+        raise InputError(f"{path}, line {line}: not valid CSV ({error})") from None
+
+
+def _tab_records(path: str, lines: list[str], skipped: int) -> list[_Record]:
+    """Most programs write TSV with no quoting, where a quote that starts a cell is only text.
+
+    Such a file has a whole row on each line, and reading it as quoted would fail or join rows.
+    """
+    whole = len({line.count("\t") for line in lines if line.strip()}) == 1
+    try:
+        quoted = list(_records(path, lines, "\t", skipped))
+        widths = {len(cells) for _, cells in quoted if any(map(str.strip, cells))}
+        if not whole or (len(quoted) == len(lines) and len(widths) == 1):
+            return quoted
+    except InputError:
+        if not whole:
+            raise
+    return [(n, line.rstrip("\n").split("\t")) for n, line in enumerate(lines, skipped + 1)]
 
 
 def table_rows(path: str) -> Iterator[Row]:
-    first, lines = _peek(path)
-    delimiter = max(",;\t", key=first.count)
-    reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=True)
+    csv.field_size_limit(2**31 - 1)  # the limit on a value applies only once it is used
+    rest = _lines(path, _table_encoding(path))
+    top: list[str] = []
+    for line in rest:
+        top.append(line)
+        if not line.isspace():
+            break
+    top += islice(rest, _TITLE_LINES)
+    if not top:
+        return
+    skipped = _header_index(top)
+    lines, delimiter = chain(top[skipped:], rest), _delimiter(top[skipped])
+    records = (
+        _tab_records(path, list(lines), skipped)
+        if delimiter == "\t"
+        else _records(path, lines, delimiter, skipped)
+    )
     header: list[str] = []
-    try:
-        for cells in reader:
-            place = f"{path}, line {reader.line_num}"
-            if not any(map(str.strip, cells)) or cells == header:
-                continue
-            if not header:
-                header = cells
-            elif any(map(str.strip, cells[len(header) :])):
-                raise InputError(
-                    f"{place}: {len(cells)} cells, but the header (the first line) has "
-                    f"{len(header)}; put quotes around values that hold {delimiter!r}"
-                )
-            else:
-                yield make_row(
-                    place, tuple(header), cells + [""] * (len(header) - len(cells)), delimiter
-                )
-    except csv.Error as error:
-        raise InputError(f"{path}, line {reader.line_num}: not valid CSV ({error})") from None
+    for number, cells in records:
+        place = f"{path}, line {number}"
+        if not any(map(str.strip, cells)) or cells == header:
+            continue
+        if not header:
+            header = cells
+        elif any(map(str.strip, cells[len(header) :])):
+            raise InputError(
+                f"{place}: {len(cells)} cells, but the header has {len(header)}; "
+                f"put quotes around values that hold {delimiter!r}"
+            )
+        else:
+            yield make_row(
+                place, tuple(header), cells + [""] * (len(header) - len(cells)), delimiter
+            )

@@ -52,7 +52,8 @@ def _objects(row: Row, name: str, value: Any) -> list[dict[str, Any]]:
 
 
 def read_tools(row: Row) -> tuple[dict[str, Any], ...]:
-    if not (name := row.filled("tools", "functions")):
+    older = ("functions",) if "messages" in row.values else ()  # OpenAI's earlier name
+    if not (name := row.filled("tools", *older)):
         return ()
     value = row.get(name)
     filled = row.null_filled and isinstance(value, list) and isinstance(value[0], dict)
@@ -105,6 +106,8 @@ def _message(row: Row, name: str, stored: dict[str, Any]) -> Message:
     if role == "function_call":
         role, message["tool_calls"] = "assistant", message.pop("content", None)
     message["role"] = role = _ROLES.get(role, role)
+    if stored.get("role") is None and role not in ("system", "user", "assistant", "tool"):
+        raise row.error(f"{name!r} has a turn from {role[:40]!r}; use 'human', 'gpt' or 'system'")
     for key in ("images", "image", "audio"):
         if message.get(key):
             raise not_text(row, f"{name!r} has a message with {key!r}")
@@ -149,7 +152,7 @@ def read_turns(row: Row, name: str, *, prompt: bool = False) -> list[Message] | 
         return None
     if not value:
         raise row.unusable(f"{name!r} is empty")
-    if isinstance(value, list) and not all(str(turn)[:1] == "{" for turn in value[:1]):
+    if isinstance(value, list) and not (isinstance(value[0], dict) or str(value[0])[:1] == "{"):
         raise row.error(f"{name!r} must be text or a list of {{role, content}} messages")
     messages = [_message(row, name, stored) for stored in _objects(row, name, value)]
     kept = [m for m in messages if m["content"] or m["role"] not in ("system", "developer")]
