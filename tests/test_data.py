@@ -84,6 +84,7 @@ GOOD = '{"question": "q", "answer": "a"}\n'
         ("a.jsonl.gz", GOOD, "a.jsonl.gz: "),
         ("a.jsonl.gz", gzip.compress(GOOD.encode() * 99)[:-20], "a.jsonl.gz: "),
         ("a.csv", "question\nÇa a été?\n".encode() + b"Caf\xe9?\n", "mixes UTF-8 with another"),
+        ("a.csv", b"question\n" + b"Plain?\n" * 30_000 + b"Caf\xe9?\n", "are not UTF-8"),
         ("a.csv", "", "there are no rows"),
         ("a.csv", "Title\n\nquestion,answer\nq,\n", "line 4: 'answer' is empty"),
         ("a.csv", "question\nRed, or blue\n", "line 2: 2 cells"),
@@ -99,7 +100,7 @@ def test_errors_name_the_file_and_row(tmp_path, name, content, message):
 @pytest.mark.parametrize(
     ("encoding", "ascii_rows", "question"),
     [
-        ("cp1252", 20_000, "Janet\u2019s ducks cost €18 at 90°"),
+        ("cp1252", 2000, "Janet\u2019s ducks cost €18 at 90°"),
         ("cp1251", 0, "Сколько будет два плюс два?"),
         ("gbk", 0, "二加二等于多少"),
         ("utf-8", 0, "Is x+AOk-y ~{<:~} real?"),
@@ -133,6 +134,12 @@ def test_what_a_csv_writer_wrote_comes_back(tmp_path_factory, texts, delimiter):
     csv.writer(file, delimiter=delimiter).writerows(table)
     rows = read(tmp_path_factory.getbasetemp(), "written.csv", file.getvalue())
     assert [list(row.values.values()) for row in rows] == table[1:]
+
+
+@pytest.mark.parametrize("offset", range(3))
+def test_a_character_across_the_end_of_the_sample_is_still_utf8(tmp_path, offset):
+    question = "x" * offset + "√" * 70_000
+    assert read(tmp_path, "a.csv", f"question\n{question}\n")[0].text("question") == question
 
 
 def test_a_cell_keeps_its_indentation_but_not_padding(tmp_path):

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 from rlkern.messages import Prompt
 from rlkern.options import InputError
+from rlkern.rewards import math_correct
 from rlkern.train.data import (
     Unusable,
     choices,
@@ -108,11 +109,19 @@ def test_choices_are_in_the_prompt(saved, fields):
     prompt, gold = read_problem(found)
     assert (prompt.written, gold) == (
         f"{LISTED}\n\nAnswer with the letter of the right choice.",
-        "B",
+        "(B) green",
     )
     assert read_task(found).written == LISTED
     assert choices(found) == (COLOURS, "green")
     assert read_conversation(found)[1] == (model("B. green"),)
+
+
+@pytest.mark.parametrize("texts", [["8", "-9", "1.5"], COLOURS, ["(1, 2)", "(2, 1)", "C"]])
+def test_only_the_right_choice_is_paid(texts):
+    _, gold = read_problem(row({"question": "q", "choices": texts, "answer": "B"}))
+    right = ["B", "(B)" if gold == "B" else texts[1]]
+    stated = [f"\\boxed{{{answer}}}" for answer in [*right, "A", texts[0], texts[2]]]
+    assert list(math_correct(stated, [gold] * 5)) == [True, True, False, False, False]
 
 
 def right_choices(*pairs):

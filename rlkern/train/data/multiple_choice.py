@@ -9,8 +9,16 @@ from string import ascii_uppercase as LETTERS
 from rlkern.options import InputError
 from rlkern.train.data.row import Row
 
-_ANSWERS = ("answer", "answerkey", "answer_index", "label", "ground_truth")
-_ANSWERS += ("reward_model.ground_truth", "final_answer", "solution")
+_ANSWERS = (
+    "answer",
+    "answerkey",
+    "answer_index",
+    "label",
+    "ground_truth",
+    "reward_model.ground_truth",
+    "final_answer",
+    "solution",
+)
 _COLUMNS = frozenset({"choices", "options", "a"})
 _LETTER = re.compile(r"\(?([A-Za-z])[.)]?")
 _NUMBER = re.compile(r"(\d{1,6})(?:\.0+)?")

@@ -11,10 +11,17 @@ from rlkern.train.data.turns import not_text, read_template_kwargs, read_tools, 
 
 CONVERSATIONS = ("messages", "conversations", "conversation")
 PROMPTS = ("question", "problem", "prompt", "instruction", *CONVERSATIONS, "query", "input")
-_GOLDS = ("answer", "ground_truth", "final_answer", "expected_answer", "solution")
-_GOLDS += ("reward_model.ground_truth",)
+_GOLDS = (
+    "answer",
+    "ground_truth",
+    "final_answer",
+    "expected_answer",
+    "solution",
+    "reward_model.ground_truth",
+)
 _MEDIA = ("images", "image", "videos", "video", "audios", "audio")
 _PYTHON_LIST = re.compile(r"\[\s*'.*'\s*\]", re.DOTALL)
+_PLAIN_CHOICE = re.compile(r"-?\d+(?:\.\d+)?|[A-Za-z][a-z](?:[a-z]+| [a-z]+)(?: [a-z]+)*\.?")
 _MARKS = re.compile(r"[\s.:()]")
 _ASK_FOR_LETTER = "Answer with the letter of the right choice."
 
@@ -112,8 +119,10 @@ def read_task(row: Row) -> Prompt:
 
 
 def _gold(row: Row) -> str:
-    if choices(row)[0]:
-        return right_letter(row)
+    if text := choices(row)[1]:
+        # The answer check then takes the letter or the text. It would misread a formula here.
+        letter = right_letter(row)
+        return f"({letter}) {text}" if letter <= "J" and _PLAIN_CHOICE.fullmatch(text) else letter
     name, value = row.first(_GOLDS)
     if isinstance(value, list):
         golds = row.texts(name)
@@ -124,5 +133,5 @@ def _gold(row: Row) -> str:
 
 
 def read_problem(row: Row) -> tuple[Prompt, str]:
-    """A prompt and its gold: a choice's letter, a JSON list if there are several, or the text."""
+    """A prompt and its gold. A choice is like "(B) 12", and several golds are a JSON list."""
     return _with_choices(row, _ASK_FOR_LETTER), _gold(row)

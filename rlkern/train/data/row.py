@@ -164,7 +164,9 @@ class Row:
         return self.error(f"there is no {names[0]!r} column{others}; the columns are {found[:200]}")
 
     def _preferred(self, names: Sequence[str]) -> Sequence[str]:
-        return (self.mapped and [name for name in names if name in self.mapped]) or names
+        if not self.mapped:
+            return names
+        return [name for name in names if name in self.mapped] or names
 
     def first(self, names: Sequence[str]) -> tuple[str, Any]:
         """The first of these names that the row has, even if it is empty, and its value."""

@@ -21,8 +21,7 @@ _WRAPPERS = ("data", "rows", "records", "examples", "items", "instances", "quest
 _NOT_SPACE = re.compile(r"\S")
 _COLUMN_NAME = re.compile(r"[^\W\d][\w .()/-]{0,40}")
 _TITLE_LINES = 10
-# These spell other characters in ASCII, so a sum such as "x+AB-y" could pass for one of them.
-_ESCAPING = ("utf-7", "hz")
+_SAMPLE = 200_000  # the bytes that show a table's encoding
 
 
 def _open(path: str) -> BinaryIO:
@@ -96,16 +95,17 @@ def json_rows(path: str) -> Iterator[Row]:
 
 def _table_encoding(path: str) -> str:
     """Excel saves UTF-8, UTF-16 or the computer's own code page."""
+    with _open(path) as file:
+        start = file.read(_SAMPLE + 1)
+    if start.isascii():
+        return "utf-8"
     import chardet
 
-    with _open(path) as file:
-        data = file.read()
-    found = chardet.detect(data, max_bytes=len(data) + 1, exclude_encodings=_ESCAPING)
-    encoding = found["encoding"] or "utf-8"
-    if not (encoding.lower().startswith("utf") or data.isascii()):
-        text = data.decode("utf-8", "replace")
-        if 2 * text.count("\ufffd") < len(text) - len(text.encode("ascii", "ignore")):
-            raise InputError(f"{path}: it mixes UTF-8 with another encoding; save it as UTF-8")
+    encoding = chardet.detect(start, max_bytes=_SAMPLE, prefer_superset=True)["encoding"] or "utf-8"
+    text = start.decode("utf-8", "replace")
+    mostly_utf8 = 2 * text.count("\ufffd") < len(text) - len(text.encode("ascii", "ignore"))
+    if mostly_utf8 and not encoding.lower().startswith("utf"):
+        raise InputError(f"{path}: it mixes UTF-8 with another encoding; save it as UTF-8")
     return encoding
 
 
@@ -185,23 +185,21 @@ def table_rows(path: str) -> Iterator[Row]:
     skipped = _header_index(top)
     lines, delimiter = chain(top[skipped:], rest), _delimiter(top[skipped])
     records = (
-        _tab_records(path, list(lines), skipped)
+        iter(_tab_records(path, list(lines), skipped))
         if delimiter == "\t"
         else _records(path, lines, delimiter, skipped)
     )
-    header: list[str] = []
+    header = next((cells for _, cells in records if any(map(str.strip, cells))), [])
+    names, width = tuple(header), len(header)
     for number, cells in records:
-        place = f"{path}, line {number}"
         if not any(map(str.strip, cells)) or cells == header:
             continue
-        if not header:
-            header = cells
-        elif any(map(str.strip, cells[len(header) :])):
-            raise InputError(
-                f"{place}: {len(cells)} cells, but the header has {len(header)}; "
-                f"put quotes around values that hold {delimiter!r}"
-            )
-        else:
-            yield make_row(
-                place, tuple(header), cells + [""] * (len(header) - len(cells)), delimiter
-            )
+        place = f"{path}, line {number}"
+        if len(cells) != width:
+            if any(map(str.strip, cells[width:])):
+                raise InputError(
+                    f"{place}: {len(cells)} cells, but the header has {width}; "
+                    f"put quotes around values that hold {delimiter!r}"
+                )
+            cells += [""] * (width - len(cells))
+        yield make_row(place, names, cells, delimiter)
