@@ -1,5 +1,6 @@
 """A JSON server on loopback, for the clients' tests."""
 
+import inspect
 import json
 import threading
 from contextlib import contextmanager, suppress
@@ -15,7 +16,10 @@ class Request(NamedTuple):
 
 @contextmanager
 def serving(respond):
-    """Yields the URL and the requests so far. `respond(body)` gives a status code, bytes or JSON."""
+    """Yields the URL and the requests so far. `respond(body)` gives a status code, bytes or JSON.
+
+    A tuple is a status code, headers and bytes. A generator's bytes are all that is sent.
+    """
     requests = []
 
     class Handler(BaseHTTPRequestHandler):
@@ -24,9 +28,17 @@ def serving(respond):
             requests.append(Request(self.path, dict(self.headers), body))
             reply = respond(body)
             with suppress(ConnectionError):  # a client that timed out has gone
-                self.send_response(reply if isinstance(reply, int) else 200)
+                if inspect.isgenerator(reply):
+                    self.wfile.writelines(reply)
+                    return
+                if not isinstance(reply, tuple):
+                    content = reply if isinstance(reply, bytes) else json.dumps(reply).encode()
+                    reply = reply if isinstance(reply, int) else 200, {}, content
+                self.send_response(reply[0])
+                for header in reply[1].items():
+                    self.send_header(*header)
                 self.end_headers()
-                self.wfile.write(reply if isinstance(reply, bytes) else json.dumps(reply).encode())
+                self.wfile.write(reply[2])
 
         def log_message(self, *_):
             pass

@@ -3,17 +3,12 @@
 import pytest
 import torch
 
-from rlkern.options import InputError, RunError
 from rlkern.rewards.answerer import Execution, answerer_rewards, citations, without_citations
 from rlkern.rewards.planner import planner_rewards
 from rlkern.rewards.plans import parse_plan
-from rlkern.rewards.rubric_judge import KEY_VARIABLE, RubricJudgeConfig, build_judge
 from rlkern.rewards.similarity import Rubric
-from tests import tiny
-from tests.server import serving
 from tests.test_plans import aggregate, answer, edge, search, text
 
-CPU = torch.device("cpu")
 VECTORS = {
     "east": (1, 0),
     "north": (0, 1),
@@ -123,86 +118,3 @@ def test_citations():
     cited = "a [N1-R2][N2-R1; x_3-R10] b [1] [N1] N1-R3"
     assert citations(cited) == ["N1-R2", "N2-R1", "x_3-R10"]
     assert without_citations(cited).split() == ["a", "b", "[1]", "[N1]", "N1-R3"]
-
-
-def judge(**options):
-    config = RubricJudgeConfig(**options)
-    config.check()
-    return build_judge(config, CPU)
-
-
-def chat(content):
-    return {"choices": [{"message": {"content": content}}]}
-
-
-@pytest.fixture(autouse=True)
-def no_waiting(monkeypatch):
-    monkeypatch.setattr("time.sleep", lambda seconds: None)
-
-
-def test_local_judge_is_the_expected_score(tmp_path):
-    model = tiny.model()
-    [score] = judge(judge=tiny.saved(tmp_path, model))(["sun"], ["rain"], ["a b"])
-    request = "user ? sun ? rain ? a b" + " ?" * 9 + " 1 ? ? ? ? 5" + " ?" * 6
-    ids = tiny.tokenizer()(request + " <end> assistant Rating:")["input_ids"]
-    probs = model(torch.tensor([ids])).logits[0, -1, 3:8].softmax(0)
-    assert score == pytest.approx((probs * torch.linspace(0, 1, 5)).sum().item(), rel=1e-4)
-
-
-def test_server_judge(monkeypatch):
-    monkeypatch.setenv(KEY_VARIABLE, "made-up-key\n")
-    replies = {"a": "1", "b": "It meets 1 of 2.\n**Rating: 4/5**", "{c}": " 5.\n"}
-
-    def respond(body):
-        return chat(replies[body["messages"][0]["content"].split("Answer: ")[1].split()[0]])
-
-    with serving(respond) as (url, requests):
-        scores = judge(judge="org:model", judge_url=url + "/v1")("QQQ", "CCC", list(replies))
-    assert scores == [0, 0.75, 1]
-    path, headers, body = requests[0]
-    assert (path, body["model"]) == ("/v1/chat/completions", "org:model")
-    assert headers["Authorization"] == "Bearer made-up-key"
-
-
-@pytest.mark.parametrize(
-    "reply",
-    [
-        503,
-        {"choices": []},
-        {"error": "made-up-key"},
-        *map(chat, [None, "made-up-key", "4.5", "-3", "10"]),
-    ],
-)
-def test_failed_server_call_is_retried_and_is_no_score(reply, monkeypatch):
-    monkeypatch.setenv(KEY_VARIABLE, "made-up-key")
-    with (
-        serving(lambda body: reply) as (url, requests),
-        pytest.raises(RunError, match="failed on attempt 3") as failure,
-    ):
-        judge(judge_url=url, judge_retries=2)("Q", "C", "A")
-    assert len(requests) == 3 and "made-up" not in str(failure.value)
-
-
-def test_malformed_key_is_not_quoted(monkeypatch):
-    monkeypatch.setenv(KEY_VARIABLE, "made-up\nkey")
-    with pytest.raises(InputError, match=KEY_VARIABLE) as failure:
-        judge(judge_url="http://judge.invalid")
-    assert "made-up" not in str(failure.value)
-
-
-SCRIPT = []
-
-
-def scripted(questions, criteria, answers):
-    return SCRIPT.pop(0)()
-
-
-def test_function_judge():
-    function = judge(judge=f"{__name__}:scripted", judge_retries=2)
-    SCRIPT[:] = [lambda: 1 / 0, lambda: [float("nan")], lambda: [0.5]]
-    assert function("Q", "C", "A") == [0.5]
-    SCRIPT[:] = [lambda: [5]] * 3
-    with pytest.raises(RunError, match="not a rating from 0 to 1"):
-        function("Q", "C", "A")
-    with pytest.raises(InputError, match="cannot import the judge"):
-        judge(judge=f"{__name__}:missing")

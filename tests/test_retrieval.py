@@ -7,6 +7,7 @@ import transformers
 from rlkern.options import InputError, RunError
 from rlkern.retrieval import Passage, RetrievalConfig, build_retrievers
 from rlkern.retrieval.corpus import read_corpus
+from rlkern.retrieval.remote import HTTPRetriever
 from rlkern.rewards.embeddings import Embedder
 from tests import tiny
 from tests.server import serving
@@ -112,16 +113,22 @@ def test_no_queries(kind, encoder):
 @pytest.mark.parametrize("path", ["", "/", "/retrieve"])
 def test_http_protocol(path):
     with serving(lambda body: {"result": [[HIT, HIT], []]}) as (url, requests):
-        found = retriever(retriever_url=url + path).search(["a", "b"], 1)
+        found = HTTPRetriever(url + path, 30, 3).search(["a", "b"], 1)
     assert found == [[Passage("7", "Sun", "It is hot.")], []]
     body = {"queries": ["a", "b"], "topk": 1, "return_scores": True}
     assert [(own.path, own.body) for own in requests] == [("/retrieve", body)]
 
 
+def test_a_server_is_tried_when_its_retriever_is_built():
+    with serving(lambda body: 404) as (url, requests), pytest.raises(RunError, match="HTTP 404"):
+        retriever(retriever_url=url)
+    assert len(requests) == 1
+
+
 def test_http_recovers(waits):
     replies = iter([503, 429, b"<html>", {"result": [[HIT]]}])
     with serving(lambda body: next(replies)) as (url, _):
-        assert ids(retriever(retriever_url=url).search(["a"], 1)) == ["7"]
+        assert ids(HTTPRetriever(url, 30, 3).search(["a"], 1)) == ["7"]
     assert waits == [1, 2, 4]
 
 
@@ -137,7 +144,7 @@ def test_http_recovers(waits):
 )
 def test_http_failure_stops_the_run(reply, attempts, cause, waits):
     with serving(lambda body: reply) as (url, requests):
-        client = retriever(retriever_url=url, retriever_retries=2)
+        client = HTTPRetriever(url, 30, 2)
         with pytest.raises(RunError, match=f"{url}/retrieve failed on attempt {attempts}.*{cause}"):
             client.search(["a"], 1)
     assert len(requests) == attempts
@@ -146,7 +153,7 @@ def test_http_failure_stops_the_run(reply, attempts, cause, waits):
 def test_http_time_out_and_outage():
     release = threading.Event()
     with serving(lambda body: release.wait()) as (url, _):
-        client = retriever(retriever_url=url, retriever_timeout=0.05, retriever_retries=0)
+        client = HTTPRetriever(url, 0.5, 0)
         with pytest.raises(RunError, match="Timeout"):
             client.search(["a"], 1)
         release.set()
@@ -175,7 +182,7 @@ def test_evaluation_can_use_another_retriever():
         ({"retriever": "bm25", "retriever_url": "http://search.invalid"}, "each need the other"),
         ({"corpus": "c.jsonl", "retriever_url": "http://search.invalid"}, "no effect"),
         ({"retriever_url": "search.invalid:8000"}, "must start with http"),
-        ({"retriever_url": "http://me:secret@search.invalid"}, "no password"),
+        ({"retriever_url": "http://search.invalid/***"}, "give it again"),
     ],
 )
 def test_bad_options(options, message):

@@ -71,7 +71,7 @@ def test_language_model_verifier_is_the_expected_rating(tmp_path):
     model = tiny.model("gemma2", final_logit_softcapping=0.5)
     verifier, expected = Verifier(tiny.saved(tmp_path, model)), []
     for pair in zip(*TEXTS, strict=True):
-        ids = verifier._rate._fitted(*pair)
+        ids = verifier._rater._rate._fitted(*pair)
         assert len(ids) <= 128 and tiny.WORDS[ids[-1]] == "Rating:"
         probs = model(torch.tensor([ids])).logits[0, -1, 3:8].softmax(0)
         expected.append((probs * torch.arange(1, 6)).sum().item())
@@ -98,7 +98,7 @@ def test_function_verifier():
     assert Verifier("tests.test_rewards:by_length")(*TEXTS) == [5, 2, 4]
     for function, message in [
         (lambda q, e: [0.5] * 3, "from 1 to 5"),
-        (lambda q, e: [3], "1 ratings for 3"),
+        (lambda q, e: [3], "1 numbers for 3"),
     ]:
         with pytest.raises(ValueError, match=message):
             Verifier(function)(*TEXTS)

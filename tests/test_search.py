@@ -203,7 +203,7 @@ def test_an_outage_stops_the_run_and_is_no_reward(train, tmp_path):
         "max_new_tokens": 50,
     }
     up = {"result": [[{"document": {"id": "1", "contents": '"France"\nParis'}, "score": 1}]]}
-    replies = iter([up, up, 503])
+    replies = iter([up, up, up, 503])
     with (
         serving(lambda _: next(replies)) as (url, _),
         pytest.raises(SystemExit, match=r"stopped.*503"),

@@ -60,7 +60,7 @@ def build_retrievers(
     def build(kind: str) -> Retriever:
         if kind == "http" and config.retriever_url:
             url = config.retriever_url
-            return HTTPRetriever(url, config.retriever_timeout, config.retriever_retries)
+            return HTTPRetriever(url, config.retriever_timeout, config.retriever_retries).probed()
         if not passages:
             raise InputError(f"the {kind} retriever needs --corpus FILE; or give --retriever-url")
         if kind == "dense":

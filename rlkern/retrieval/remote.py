@@ -25,6 +25,11 @@ class HTTPRetriever:
     def __init__(self, url: str, timeout: float, retries: int) -> None:
         self.endpoint = Endpoint("retriever", url, "/retrieve", timeout, retries)
 
+    def probed(self) -> "HTTPRetriever":
+        """Sends one query now, so that a server that is down stops a run before it starts."""
+        self.search(["What is the capital of France?"], 1)
+        return self
+
     def search(self, queries: Sequence[str], k: int) -> list[list[Passage]]:
         def read(reply: bytes) -> list[list[Passage]]:
             result = _Reply.model_validate_json(reply).result

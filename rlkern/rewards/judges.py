@@ -81,11 +81,11 @@ class Judges:
         signals = self.signals(questions, answers, texts, ("nli", "masked_nli", "verifier"))
         rows = [
             {
-                **own._asdict(),
+                **signal._asdict(),
                 "repetition": repetition(text),
                 "restatement": restatement(text, answer),
             }
-            for own, text, answer in zip(signals, texts, answers, strict=True)
+            for signal, text, answer in zip(signals, texts, answers, strict=True)
         ]
         if self.second_nli:
             scores = self.second_nli.entailment(texts, answers).tolist()

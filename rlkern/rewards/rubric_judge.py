@@ -2,25 +2,22 @@
 
 import os
 import re
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import torch
-from pydantic import BaseModel, Field
 
 from rlkern.models.loading import DEFAULT_MODEL
 from rlkern.options import InputError, check_count, check_number, option
-from rlkern.rewards.answerer import Judge
-from rlkern.rewards.service import Endpoint, check_url, retried
-from rlkern.rewards.verifier import LanguageModel, checked_ratings, named_function
+from rlkern.rewards.raters import Rater, Role
+from rlkern.rewards.rating_server import ServerModel
+from rlkern.rewards.service import Endpoint, check_url
 
 KEY_VARIABLE = "RLKERN_JUDGE_API_KEY"
 _REQUEST = (
-    "Question: {question}\nAnswer: {explanation}\n\nRate how well the answer meets the criterion, "
+    "Question: {0}\nCriterion: {1}\nAnswer: {2}\n\nRate how well the answer meets the criterion, "
     "from 1 (not at all) to 5 (fully). Reply with the number only."
 )
-_RATING = re.compile(r"[* ]*+(?:(?:rating|score)[*: ]*+)?([1-5])(?: ?/ ?5)?[*. ]*+", re.IGNORECASE)
+_ROLE = Role("judge", _REQUEST, low=0, high=1, may_abstain=True)
 
 
 @dataclass(frozen=True)
@@ -31,7 +28,7 @@ class RubricJudgeConfig:
         f"an OpenAI-compatible server, ending in /v1; its key is read from {KEY_VARIABLE}",
         free=True,
     )
-    judge_timeout: float = option(60.0, "seconds to wait for the judge's server", free=True)
+    judge_timeout: float = option(60.0, "seconds to wait for a whole reply", free=True)
     judge_retries: int = option(3, "further attempts after a judge call fails", free=True)
     judge_workers: int = option(8, "requests that the judge's server gets at once", free=True)
 
@@ -43,65 +40,22 @@ class RubricJudgeConfig:
             check_url("judge_url", self.judge_url)
 
 
-class _Message(BaseModel):
-    content: str
+def _server(config: RubricJudgeConfig, url: str) -> ServerModel:
+    key = os.environ.get(KEY_VARIABLE, "").strip()
+    if not re.fullmatch(r"[!-~]*", key):  # httpx would quote the header in its own error
+        raise InputError(f"{KEY_VARIABLE} holds a character that cannot be in a key")
+    headers = {"Authorization": f"Bearer {key}"} if key else {}
+    limits = config.judge_timeout, config.judge_retries
+    endpoint = Endpoint("judge", url, "/chat/completions", *limits, headers)
+    server = ServerModel(config.judge, _REQUEST, endpoint, config.judge_workers)
+    server.probe("What is the capital of France?", "It names Paris.", "Paris.")
+    return server
 
 
-class _Choice(BaseModel):
-    message: _Message
+def build_judge(config: RubricJudgeConfig, device: torch.device) -> Rater:
+    """A judge takes lists of questions, criteria and answers, and gives scores from 0 to 1.
 
-
-class _Reply(BaseModel):
-    choices: list[_Choice] = Field(min_length=1)
-
-
-def _read_rating(reply: bytes) -> float:
-    content = _Reply.model_validate_json(reply).choices[0].message.content
-    last_line = content.strip().rpartition("\n")[2]  # a reasoning model thinks first
-    if not (found := _RATING.fullmatch(last_line)):
-        raise ValueError("the reply does not end in a line with a rating from 1 to 5")
-    return float(found[1])
-
-
-class _Server:
-    def __init__(self, config: RubricJudgeConfig, url: str) -> None:
-        key = os.environ.get(KEY_VARIABLE, "").strip()
-        if not re.fullmatch(r"[!-~]*", key):  # httpx would quote the header in its own error
-            raise InputError(f"{KEY_VARIABLE} holds a character that cannot be in a key")
-        headers = {"Authorization": f"Bearer {key}"} if key else {}
-        limits = config.judge_timeout, config.judge_retries
-        self.config = config
-        self.endpoint = Endpoint("judge", url, "/chat/completions", *limits, headers)
-
-    def _rate(self, question: str, answer: str) -> float:
-        turn = {"role": "user", "content": _REQUEST.format(question=question, explanation=answer)}
-        body = {"model": self.config.judge, "messages": [turn], "temperature": 0}
-        return self.endpoint.post(body, _read_rating)
-
-    def __call__(self, questions: Sequence[str], answers: Sequence[str]) -> list[float]:
-        with ThreadPoolExecutor(self.config.judge_workers) as pool:
-            return list(pool.map(self._rate, questions, answers))
-
-
-def build_judge(config: RubricJudgeConfig, device: torch.device) -> Judge:
-    """A judge takes lists of questions, criteria and answers, and gives scores from 0 to 1."""
-    if not config.judge_url and (function := named_function(config.judge, "judge")):
-
-        def called(*columns: Sequence[str]) -> list[float]:
-            def attempt() -> list[float]:
-                return checked_ratings(function(*columns), len(columns[0]), "judge", 0, 1)
-
-            return retried(attempt, f"the judge {config.judge}", config.judge_retries)
-
-        return called
-    url = config.judge_url
-    rate = _Server(config, url) if url else LanguageModel(config.judge, device, _REQUEST)
-
-    def rated(
-        questions: Sequence[str], criteria: Sequence[str], answers: Sequence[str]
-    ) -> list[float]:
-        asked = [f"{q}\nCriterion: {c}" for q, c in zip(questions, criteria, strict=True)]
-        ratings = checked_ratings(rate(asked, answers), len(asked), "judge", 1, 5)
-        return [(rating - 1) / 4 for rating in ratings]
-
-    return rated
+    A row that it did not rate gets None. A server is tried here, before any training.
+    """
+    source = _server(config, config.judge_url) if config.judge_url else config.judge
+    return Rater(_ROLE, source, device, config.judge_retries)
