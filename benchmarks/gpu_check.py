@@ -71,7 +71,7 @@ def test_commands() -> dict[str, list[str]]:
     commands = {
         path.stem: [*PYTEST, str(path)] for path in sorted(ROOT.glob("tests/kernels/test_*.py"))
     }
-    commands["test_product"] += ["-n", "4"]  # it has the most to compile
+    commands["test_fused"] += ["-n", "4"]  # it has the most to compile
     commands["gpu"] = [*PYTEST, "tests/test_gpu.py"]
     commands["trainer"] = [*PYTEST, "tests/test_gpu_trainer.py"]
     small = [*PYTEST, "tests/test_gpu.py", "-k", "small_case"]

@@ -1,9 +1,8 @@
-"""rlkern's error over eager PyTorch's with bf16 products, emulated on a CPU.
+"""rlkern's error over eager PyTorch's with bf16 matmuls, emulated on a CPU.
 
 python -m benchmarks.precision
 """
 
-from itertools import product
 from unittest.mock import patch
 
 import torch
@@ -14,7 +13,7 @@ from tests import oracle
 
 
 def wide_multiply(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor, *, add: bool) -> None:
-    """A GPU's product, which can write its fp32 sum without rounding it."""
+    """A GPU's matmul, which can write its fp32 sum without rounding it."""
     result = a.float() @ b.float()
     out.copy_(result + out if add else result)
 

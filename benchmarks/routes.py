@@ -1,6 +1,6 @@
 """Times each way of scoring a chunk on this GPU, and gives the winners as a routing table.
 
-The backward products are the same on every route, so only the forward step is compared.
+The backward matmuls are the same on every route, so only the forward step is compared.
 """
 
 from collections.abc import Callable, Iterator
@@ -29,7 +29,7 @@ def measure(case: Case, device: torch.device, row_backends: tuple[str, ...]) -> 
 
     def library(name: str) -> torch.Tensor:
         matmuls.project(hidden, weight, None, block)
-        rows = head.select(name, device, hidden.dtype).rows
+        rows = head.select_rows(name, device, hidden.dtype)
         return rows.score(block, targets, picked, transform, exponentiate=True)
 
     fused = partial(

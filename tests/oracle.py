@@ -132,7 +132,7 @@ def with_grads(value, leaves, upstream=None):
 
 
 class Watch(TorchDispatchMode):
-    """Records products' multiply-adds, the sizes of new tensors and host reads."""
+    """Records matmuls' multiply-adds, the sizes of new tensors and host reads."""
 
     def __init__(self):
         super().__init__()

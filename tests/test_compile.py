@@ -68,7 +68,7 @@ def test_one_graph_serves_every_length(call):
     assert counter.frame_count <= 2  # the first is static, and the second takes any length
 
 
-def test_inductor_keeps_three_products_and_takes_new_settings(monkeypatch):
+def test_inductor_keeps_three_matmuls_and_takes_new_settings(monkeypatch):
     module = rlkern.GRPOLoss(memory_budget=BUDGET)
 
     def call(x, w, t, m, epsilon):

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import rlkern
-from rlkern.kernels.head import select
+from rlkern.kernels.head import select_rows
 from tests import oracle
 from tests.oracle import assert_near, batch, doubles, with_grads
 
@@ -29,7 +29,7 @@ def emulated(tmp_path_factory):
     subprocess.run(["c++", *flags, *includes, source, "-o", folder / "cuda_on_host.so"], check=True)
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(folder)
-        rows = select("cpu", torch.device("cpu"), torch.float32).rows
+        rows = select_rows("cpu", torch.device("cpu"), torch.float32)
         patch.setattr(rows, "module", importlib.import_module("cuda_on_host"))
         yield
 

@@ -30,27 +30,29 @@ def reports():
 def test_every_triton_kernel_compiles_once_with_no_spills(reports, arch):
     sources = "".join(path.read_text() for path in ROOT.glob("rlkern/kernels/**/triton*.py"))
     compiled = reports[arch]["kernels"]
-    assert {own["kernel"] for own in compiled} == set(re.findall(r"def (\w+_kernel)\(", sources))
-    assert [own for own in compiled if own["stack"]] == []
+    assert {entry["kernel"] for entry in compiled} == set(
+        re.findall(r"def (\w+_kernel)\(", sources)
+    )
+    assert [entry for entry in compiled if entry["stack"]] == []
     assert reports[arch]["recompiled"] == 0
 
 
 @pytest.mark.parametrize(
     ("arch", "kernel", "features"),
     [
-        (90, "product_kernel", {"wgmma", "cp.async.bulk.tensor"}),
-        (80, "product_kernel", {"cp.async.cg"}),
         (80, "_span_kernel", {"cp.async.cg"}),
         (90, "_span_kernel", {"cp.async.cg"}),
+        (90, "matmul_kernel", {"wgmma", "cp.async.bulk.tensor"}),
+        (80, "matmul_kernel", {"cp.async.cg"}),
         (90, "score_kernel", {"ld.global.v4"}),
         (90, "gradient_kernel", {"ld.global.v4"}),
     ],
 )
 def test_kernels_use_the_wide_instructions(reports, arch, kernel, features):
     assert all(
-        features <= set(own["features"])
-        for own in reports[arch]["kernels"]
-        if own["kernel"] == kernel
+        features <= set(entry["features"])
+        for entry in reports[arch]["kernels"]
+        if entry["kernel"] == kernel
     )
 
 

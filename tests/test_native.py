@@ -5,7 +5,7 @@ import torch
 
 import rlkern
 from rlkern import _cpu
-from rlkern.kernels.head import select
+from rlkern.kernels.head import select_rows
 from rlkern.kernels.head.contract import Transform
 from tests import oracle
 from tests.oracle import assert_near, batch, doubles, with_grads
@@ -63,7 +63,7 @@ def test_offsets_past_two_to_the_31():
 
 
 def test_addresses_are_checked():
-    rows = select("cpu", torch.device("cpu"), torch.float32).rows
+    rows = select_rows("cpu", torch.device("cpu"), torch.float32)
     with pytest.raises(ValueError, match=r"dense torch\.int64 tensor"):
         rows.score(
             torch.zeros(3, 5), torch.zeros(3, dtype=torch.int32), torch.zeros(3), Transform(0, 1)

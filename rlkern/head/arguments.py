@@ -1,28 +1,23 @@
 """The checked arguments that every function on hidden states shares."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from rlkern.head.checks import check_tensor, check_tokens, is_sharded, scored_tokens
-from rlkern.head.sharded import Shard, check_same_batch, localize
+from rlkern.head.sharded import check_same_batch, localize
 from rlkern.kernels import backends
 from rlkern.kernels.head.contract import Transform
+from rlkern.kernels.head.gradients import Inputs
+from rlkern.kernels.head.sharded import Shard
 from rlkern.kernels.tensors import autocast_dtype
 from rlkern.options import InputError, check_choice, check_count, check_number
 
 
-class Inputs(NamedTuple):
-    """The differentiable tensors, or their gradients."""
+class Arguments(NamedTuple):
+    """All that a function on hidden states was given, checked, but its differentiable `Inputs`."""
 
-    hidden: Tensor  # [N, H]
-    weight: Tensor
-    bias: Tensor | None
-
-
-class Call(NamedTuple):
     targets: Tensor  # [N] or [B, L]
     mask: Tensor | None
     scored: Tensor
@@ -35,9 +30,7 @@ class Call(NamedTuple):
     live: Tensor | None = None  # false where the loss has no derivative
     skip_dead: bool = False  # whether `scored` leaves out rows that `mask` and `targets` keep
     shard: Shard | None = None
-    observe: Callable[[Tensor | slice, Tensor, Tensor], None] | None = (
-        None  # sees each chunk's logits
-    )
+    summaries: tuple[str, ...] | None = None  # more per-token outputs, as `head.select` takes them
 
 
 def _default_budget(weight: Tensor, shard: Shard | None) -> int:
@@ -60,7 +53,7 @@ def prepare(
     temperature: float,
     memory_budget: int | None,
     backend: str,
-) -> tuple[Inputs, Call]:
+) -> tuple[Inputs, Arguments]:
     shard = None
     if is_sharded(weight):
         if torch.compiler.is_compiling():
@@ -94,5 +87,5 @@ def prepare(
     if shard:
         check_same_batch(shard, hidden, targets, scored)
     transform = Transform.of(logit_scale, softcap, temperature)
-    call = Call(targets, mask, scored, transform, dtype, memory_budget, backend, shard=shard)
-    return Inputs(hidden.flatten(0, -2), weight, bias), call
+    args = Arguments(targets, mask, scored, transform, dtype, memory_budget, backend, shard=shard)
+    return Inputs(hidden.flatten(0, -2), weight, bias), args

@@ -1,12 +1,4 @@
-"""When gradients are formed, so that a call takes the fewest products.
-
-*Deferred* (`scores`): the loss is not known in forward. A frozen head keeps dlogp/dX; otherwise
-the chunk that fits the budget is kept, and backward recomputes the rest.
-
-*Early* (`loss`): the objective is evaluated while each chunk is alive, and backward only scales
-the finished gradients. It is always evaluated on the whole batch, with 0 for log-probs that are
-still to come, which is right as long as it is a sum over units that no chunk boundary cuts.
-"""
+"""The head's autograd functions, one for each schedule that `schedule` can choose."""
 
 import warnings
 from collections.abc import Callable
@@ -16,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from rlkern.head.arguments import Call, Inputs
-from rlkern.head.gradients import Gradients, Needs
-from rlkern.head.loop import Sweep
+from rlkern.head.arguments import Arguments
+from rlkern.head.loop import ChunkLoop
+from rlkern.kernels.head.gradients import Gradients, Inputs, Needs
 from rlkern.kernels.tensors import score_dtype
 
 Metrics = dict[str, Tensor]
@@ -31,82 +23,87 @@ def needs_of(inputs: Inputs) -> Needs:
     return [tracked and tensor is not None and tensor.requires_grad for tensor in inputs]
 
 
-def deferred_gradients(sweep: Sweep, needs: Needs, upstream: Upstream) -> list[Tensor | None]:
-    grads = sweep.new_gradients(needs, final=True)
-    sweep.backward(sweep.plan.chunks, *upstream, grads)
-    sweep.release()
+def deferred_gradients(loop: ChunkLoop, needs: Needs, upstream: Upstream) -> list[Tensor | None]:
+    grads = loop.new_gradients(needs, final=True)
+    loop.backward(loop.chunks, *upstream, grads)
+    loop.release()
     return grads.finish()
 
 
-def _derive(objective: Objective, sweep: Sweep) -> Upstream:
+def _derive(objective: Objective, loop: ChunkLoop) -> Upstream:
     """The objective's derivatives at the scores so far."""
     # Leaving inference mode also turns autograd back on inside an operator.
     with torch.inference_mode(False), torch.enable_grad():
-        results = sweep.results()
-        leaves = [tensor.requires_grad_() for tensor in results[: 1 + sweep.call.entropy_grad]]
+        results = loop.results()
+        leaves = [tensor.requires_grad_() for tensor in results[: 1 + loop.args.entropy_grad]]
         value = objective(*results)[0]
         # A loss that ignores its input is constant in it, which is not an error.
         value = value if value.requires_grad else value.detach().requires_grad_()
         found = torch.autograd.grad(value, leaves, retain_graph=True, materialize_grads=True)
-    g, *h = (derivative.detach().where(sweep.call.scored, 0).flatten() for derivative in found)
-    return g, h[0] if h else None
+    upstream = [grad.detach().where(loop.args.scored, 0).flatten() for grad in found]
+    return upstream[0], upstream[1] if loop.args.entropy_grad else None
 
 
-def early_gradients(objective: Objective, sweep: Sweep, needs: Needs) -> tuple[Gradients, Upstream]:
+def early_gradients(
+    objective: Objective, loop: ChunkLoop, needs: Needs
+) -> tuple[Gradients, Upstream]:
     """Scores every chunk. Returns the gradients, and the derivatives that they came from."""
-    grads, used = sweep.new_gradients(needs, final=False), torch.zeros_like(sweep.scores)
-    for group in sweep.plan.groups:
-        live = group[0].start < sweep.plan.live
-        sweep.forward(group, sweep.form if live else "none")
+    grads, used = loop.new_gradients(needs, final=False), torch.zeros_like(loop.outputs)
+    for group in loop.layout.groups:
+        live = group[0].start < loop.layout.live
+        loop.forward(group, loop.form if live else "none")
         if live:
-            upstream = _derive(objective, sweep)
-            sweep.backward(group, *upstream, grads)
-            at = sweep.positions(slice(group[0].start, group[-1].stop))
+            upstream = _derive(objective, loop)
+            loop.backward(group, *upstream, grads)
+            at = loop.layout.positions(slice(group[0].start, group[-1].stop))
             for row, derivative in zip(used, upstream, strict=True):
                 if derivative is not None:
                     row[at] = derivative[at]
-    sweep.release()
-    return grads, (used[0], used[1] if sweep.call.entropy_grad else None)
+    loop.release()
+    return grads, (used[0], used[1] if loop.args.entropy_grad else None)
 
 
-class _Deferred(torch.autograd.Function):
+class Deferred(torch.autograd.Function):
+    """The loop's outputs. With `jacobian`, forward also forms dlogp/dX, for a frozen head."""
+
     @staticmethod
-    def forward(ctx: Any, sweep: Sweep, *inputs: Tensor | None) -> tuple[Tensor, Tensor]:
-        needs, chunks, call = ctx.needs_input_grad[1:], sweep.plan.chunks, sweep.call
-        frozen, jacobian = not any(needs[1:]) and sweep.can_factor, None
-        if frozen and not (call.entropy_grad and len(chunks) == 1):
-            grads, ones = sweep.new_gradients(needs, final=False), torch.ones_like(sweep.scores[0])
-            for chunk in chunks:
-                sweep.forward([chunk], "factored")
-                sweep.backward([chunk], ones, None, grads)
-            sweep.release()
-            jacobian = grads.sums()[0]
+    def forward(
+        ctx: Any, loop: ChunkLoop, jacobian: bool, *inputs: Tensor | None
+    ) -> tuple[Tensor, ...]:
+        args, per_token = loop.args, None
+        if jacobian:
+            grads = loop.new_gradients(ctx.needs_input_grad[2:], final=False)
+            ones = torch.ones_like(loop.outputs[0])
+            for chunk in loop.chunks:
+                loop.forward([chunk], loop.form)
+                loop.backward([chunk], ones, None, grads)
+            loop.release()
+            per_token = grads.sums()[0]
         else:
-            sweep.forward(chunks, sweep.form)
-        ctx.save_for_backward(*inputs, jacobian, call.targets, call.mask)
+            loop.forward(loop.chunks, loop.form)
+        ctx.save_for_backward(*inputs, per_token, args.targets, args.mask)
         ctx.set_materialize_grads(False)
-        ctx.sweep, ctx.call = sweep, call
-        logprobs, entropy = sweep.results()
-        if not call.entropy_grad:
-            ctx.mark_non_differentiable(entropy)
-        return logprobs, entropy
+        ctx.loop, ctx.args = loop, args
+        outputs = loop.results()
+        ctx.mark_non_differentiable(*outputs[1 + args.entropy_grad :])
+        return outputs
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, logprob_grad: Tensor | None, entropy_grad: Tensor | None) -> Any:
+    def backward(
+        ctx: Any, logprob_grad: Tensor | None, entropy_grad: Tensor | None, *unused: None
+    ) -> Any:
         hidden, weight, bias, jacobian, *_ = ctx.saved_tensors
         # The kept chunk is used up here. A second backward starts again from the inputs.
-        sweep, ctx.sweep, scored = ctx.sweep, None, ctx.call.scored
+        loop, ctx.loop, scored = ctx.loop, None, ctx.args.scored
         if logprob_grad is None:
             logprob_grad = torch.zeros_like(scored, dtype=score_dtype(hidden.dtype))
         if jacobian is not None and entropy_grad is None:
             scale = logprob_grad.where(scored, 0).reshape(-1, 1)
-            return None, torch.mul(jacobian, scale, out=torch.empty_like(hidden)), None, None
-        sweep, upstream = (
-            sweep or Sweep(Inputs(hidden, weight, bias), ctx.call),
-            (logprob_grad, entropy_grad),
-        )
-        return None, *deferred_gradients(sweep, ctx.needs_input_grad[1:], upstream)
+            return None, None, torch.mul(jacobian, scale, out=torch.empty_like(hidden)), None, None
+        loop = loop or ChunkLoop(Inputs(hidden, weight, bias), ctx.args)
+        grads = deferred_gradients(loop, ctx.needs_input_grad[2:], (logprob_grad, entropy_grad))
+        return None, None, *grads
 
 
 class _Early(torch.autograd.Function):
@@ -115,15 +112,15 @@ class _Early(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        call: Call,
+        args: Arguments,
         grads: Gradients,
         derivatives: Upstream,
         separable: Tensor | None,
         value: Tensor,
         *inputs: Tensor | None,
     ) -> Tensor:
-        ctx.save_for_backward(*inputs, call.targets, call.mask)
-        ctx.call, ctx.grads, ctx.derivatives, ctx.separable = call, grads, derivatives, separable
+        ctx.save_for_backward(*inputs, args.targets, args.mask)
+        ctx.args, ctx.grads, ctx.derivatives, ctx.separable = args, grads, derivatives, separable
         return value.clone()
 
     @staticmethod
@@ -135,55 +132,31 @@ class _Early(torch.autograd.Function):
         if ctx.separable is not None and not ctx.separable:
             grads = None
             warnings.warn(
-                f"fused_loss: the objective is not a sum over each {ctx.call.unit}, so its "
+                f"fused_loss: the objective is not a sum over each {ctx.args.unit}, so its "
                 "gradients were computed again. Pass a larger unit to save that work.",
                 stacklevel=1,
             )
         if grads is None:
-            sweep = Sweep(inputs, ctx.call, balance=True)
-            grads = sweep.new_gradients(ctx.needs_input_grad[5:], final=False)
-            g, h = ctx.derivatives
-            sweep.backward(sweep.plan.chunks, g, h, grads)
-            sweep.release()
+            loop = ChunkLoop(inputs, ctx.args, balance=True)
+            grads = loop.new_gradients(ctx.needs_input_grad[5:], final=False)
+            logprob_grad, entropy_grad = ctx.derivatives
+            loop.backward(loop.chunks, logprob_grad, entropy_grad, grads)
+            loop.release()
         return None, None, None, None, upstream, *grads.finish(upstream)
 
 
-def _deferred(sweep: Sweep, inputs: Inputs) -> tuple[Tensor, Tensor]:
-    if any(needs_of(inputs)):
-        return _Deferred.apply(sweep, *inputs)
-    sweep.forward(sweep.plan.chunks, "none")
-    return sweep.results()
-
-
-def scores(inputs: Inputs, call: Call) -> tuple[Tensor, Tensor]:
-    return _deferred(Sweep(inputs, call), inputs)
-
-
-def loss(
-    objective: Objective, inputs: Inputs, call: Call, *, trusted: bool
+def early_loss(
+    objective: Objective, loop: ChunkLoop, inputs: Inputs, *, trusted: bool
 ) -> tuple[Tensor, Tensor, Metrics]:
     """Returns the loss, log-probs and metrics. An objective that is not `trusted` is checked."""
-    needs = needs_of(inputs)
-    sweep = Sweep(inputs, call, balance=call.unit != "batch")
-    frozen = not any(needs[1:]) and sweep.form == "factored"
-    # fp16 gradients must wait for the loss scale, which arrives in backward.
-    must_wait = sweep.dtype == torch.float16 or call.unit == "batch"
-    if not any(needs) or frozen or must_wait or len(sweep.plan.chunks) <= 1:
-        logprobs, entropy = _deferred(sweep, inputs)
-        value, metrics = objective(logprobs, entropy)
-        return value, logprobs.detach(), metrics
-
-    grads, used = early_gradients(objective, sweep, needs)
+    grads, used = early_gradients(objective, loop, needs_of(inputs))
     separable = None
     if not trusted:
-        actual = _derive(objective, sweep)
-        same = [
-            a.eq(b).all()
-            for a, b in zip(actual, used, strict=True)
-            if a is not None and b is not None
-        ]
+        actual = _derive(objective, loop)
+        pairs = zip(actual, used, strict=True)
+        same = [a.eq(b).all() for a, b in pairs if a is not None and b is not None]
         separable, used = torch.stack(same).all(), actual
-    logprobs, entropy = sweep.results()
+    logprobs, entropy = loop.results()
     # This evaluation also links the loss to any other trainable tensor in the objective.
     value, metrics = objective(logprobs, entropy)
-    return _Early.apply(call, grads, used, separable, value, *inputs), logprobs, metrics
+    return _Early.apply(loop.args, grads, used, separable, value, *inputs), logprobs, metrics

@@ -6,22 +6,27 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rlkern.head.arguments import Call
+from rlkern.head.arguments import Arguments
 from rlkern.head.checks import can_read, check_unsynced, read_checked, token_faults
+from rlkern.kernels.head.contract import Rows
 
 UNITS = ("token", "sequence", "pair", "batch")
 
 
-class Plan(NamedTuple):
+class Layout(NamedTuple):
+    """The scored tokens in the order in which the loop takes them. A chunk is a slice of that."""
+
     order: Tensor | None  # positions in the flat batch, live ones first; None for all, as given
     targets: Tensor  # in that order
     live: int  # how many rows need a gradient
     groups: list[list[slice]]  # a group holds whole units, in one chunk unless a unit is too big
     holes: bool = False  # whether rows with a target of -100 may remain
 
-    @property
-    def chunks(self) -> list[slice]:
-        return [chunk for group in self.groups for chunk in group]
+    def positions(self, chunk: slice) -> Tensor | slice:
+        return chunk if self.order is None else self.order[chunk]
+
+    def rows(self, chunk: slice) -> Rows:
+        return Rows(self.positions(chunk), self.targets[chunk], self.holes)
 
 
 def _by_unit(per_token: Tensor, unit: str) -> Tensor:
@@ -46,22 +51,22 @@ def _cut(count: int, units: list[int], capacity: int, balance: bool) -> list[lis
     ]
 
 
-def make_plan(call: Call, vocab: int, capacity: int, *, balance: bool) -> Plan:
+def cut_chunks(args: Arguments, vocab: int, capacity: int, *, balance: bool) -> Layout:
     """`capacity` is the most rows in a chunk. Without `balance` the first chunk is full."""
-    targets, total = call.targets.reshape(-1), call.targets.numel()
-    faults = token_faults(call.targets, call.mask, call.scored, vocab)
-    packed = call.mask is None and call.targets.dim() == 1
-    if packed and not (can_read(targets) or call.skip_dead or call.shard):
+    targets, total = args.targets.reshape(-1), args.targets.numel()
+    faults = token_faults(args.targets, args.mask, args.scored, vocab)
+    packed = args.mask is None and args.targets.dim() == 1
+    if packed and not (can_read(targets) or args.skip_dead or args.shard):
         check_unsynced(faults)
-        return Plan(None, targets.contiguous(), total, _cut(total, [], capacity, balance), True)
+        return Layout(None, targets.contiguous(), total, _cut(total, [], capacity, balance), True)
 
-    scored = _by_unit(call.scored, call.unit)
-    live = scored if call.live is None else scored & _by_unit(call.live, call.unit)
+    scored = _by_unit(args.scored, args.unit)
+    live = scored if args.live is None else scored & _by_unit(args.live, args.unit)
     sizes = []
-    if call.unit in ("sequence", "pair"):
+    if args.unit in ("sequence", "pair"):
         live = scored if live is scored else scored & live.any(1, keepdim=True)
         sizes = [live.sum(1)]
-    # A GPU stands idle until the first product, so everything is counted in one reduction.
+    # A GPU stands idle until the first matmul, so everything is counted in one reduction.
     flags = [flag.reshape(-1) for flag in (scored, live, *(fault.where for fault in faults))]
     counts = torch.stack(flags).sum(1)
     count, live_count, *rest = (torch.cat([counts, *sizes]) if sizes else counts).tolist()
@@ -70,11 +75,11 @@ def make_plan(call: Call, vocab: int, capacity: int, *, balance: bool) -> Plan:
     units = rest[len(faults) :]
 
     order = None
-    if live_count < total or call.unit == "pair":
-        rank = scored.to(torch.uint8) + live
-        order = rank.reshape(-1).argsort(stable=True, descending=True)[:count]
-        if call.unit == "pair":
-            positions = torch.arange(total, device=order.device).view(call.targets.shape)
+    if live_count < total or args.unit == "pair":
+        priority = scored.to(torch.uint8) + live
+        order = priority.reshape(-1).argsort(stable=True, descending=True)[:count]
+        if args.unit == "pair":
+            positions = torch.arange(total, device=order.device).view(args.targets.shape)
             order = _by_unit(positions, "pair").reshape(-1)[order]
         targets = targets[order]
-    return Plan(order, targets.contiguous(), live_count, _cut(count, units, capacity, balance))
+    return Layout(order, targets.contiguous(), live_count, _cut(count, units, capacity, balance))

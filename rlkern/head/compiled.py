@@ -1,4 +1,4 @@
-"""The chunk loop as operators, for torch.compile, which cannot trace a data-dependent plan.
+"""The chunk loop as operators, for torch.compile, which cannot trace data-dependent chunks.
 
 A built-in loss travels into its operator as data and keeps the early schedule. Anything else
 would have to carry a chunk from one operator to the next, so its backward recomputes.
@@ -10,13 +10,13 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from rlkern.head.arguments import Call, Inputs
+from rlkern.head.arguments import Arguments
 from rlkern.head.autograd import Metrics, deferred_gradients, early_gradients, needs_of
 from rlkern.head.formula import Formula
-from rlkern.head.gradients import Needs
-from rlkern.head.loop import Sweep
+from rlkern.head.loop import ChunkLoop
 from rlkern.head.opaque import opaque
 from rlkern.kernels.head.contract import Transform
+from rlkern.kernels.head.gradients import Inputs, Needs
 from rlkern.kernels.tensors import score_dtype
 
 
@@ -45,30 +45,32 @@ def head(
     """`task` is "scores", "gradients" (of the upstream in `extra`) or a formula (on `extra`)."""
     hidden, weight, bias, targets, mask, scored, live = cast(Any, tensors)
     options = (Transform(*transform), dtype, memory_budget, backend, entropy_grad, unit)
-    call = Call(targets, mask, scored, *options, live, skip_dead)
-    sweep = Sweep(Inputs(hidden, weight, bias), call, balance=task not in ("scores", "gradients"))
+    args = Arguments(targets, mask, scored, *options, live, skip_dead)
+    loop = ChunkLoop(
+        Inputs(hidden, weight, bias), args, balance=task not in ("scores", "gradients")
+    )
     if task == "scores":
-        sweep.forward(sweep.plan.chunks, "none")
-        return list(sweep.results())
+        loop.forward(loop.chunks, "none")
+        return list(loop.results())
     if task == "gradients":
-        grads = deferred_gradients(sweep, needs, cast(Any, extra))
+        grads = deferred_gradients(loop, needs, cast(Any, extra))
     else:
-        sums = early_gradients(Formula.rebuild(task, extra, backend).evaluate, sweep, needs)[0]
-        grads = [*sweep.results(), *sums.sums()]
+        sums = early_gradients(Formula.rebuild(task, extra, backend).evaluate, loop, needs)[0]
+        grads = [*loop.results(), *sums.sums()]
     return [tensor for tensor in grads if tensor is not None]
 
 
 def _head(
     inputs: Sequence[Tensor | None],
-    call: Call,
+    args: Arguments,
     extra: Sequence[Tensor | None],
     task: str,
     needs: Needs,
 ) -> list[Tensor]:
-    given = [*inputs, call.targets, call.mask, call.scored, call.live]
+    given = [*inputs, args.targets, args.mask, args.scored, args.live]
     tensors = [None if tensor is None else tensor.detach() for tensor in given]
-    options = (call.memory_budget, call.backend, call.entropy_grad, call.unit, call.skip_dead)
-    return head(tensors, list(extra), task, list(needs), call.dtype, list(call.transform), *options)
+    options = (args.memory_budget, args.backend, args.entropy_grad, args.unit, args.skip_dead)
+    return head(tensors, list(extra), task, list(needs), args.dtype, list(args.transform), *options)
 
 
 def _spread(grads: Sequence[Tensor], needs: Needs) -> list[Tensor | None]:
@@ -78,17 +80,17 @@ def _spread(grads: Sequence[Tensor], needs: Needs) -> list[Tensor | None]:
 class _Scores(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, call: Call, needs: Needs
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, args: Arguments, needs: Needs
     ) -> tuple[Tensor, Tensor]:
         ctx.save_for_backward(hidden, weight, bias)
-        ctx.call, ctx.needs = call, needs
-        logprobs, entropy = _head([hidden, weight, bias], call, [], "scores", needs)
+        ctx.args, ctx.needs = args, needs
+        logprobs, entropy = _head([hidden, weight, bias], args, [], "scores", needs)
         return logprobs, entropy
 
     @staticmethod
     def backward(ctx: Any, logprob_grad: Tensor, entropy_grad: Tensor) -> Any:
-        upstream = [logprob_grad, entropy_grad if ctx.call.entropy_grad else None]
-        grads = _head(ctx.saved_tensors, ctx.call, upstream, "gradients", ctx.needs)
+        upstream = [logprob_grad, entropy_grad if ctx.args.entropy_grad else None]
+        grads = _head(ctx.saved_tensors, ctx.args, upstream, "gradients", ctx.needs)
         return *_spread(grads, ctx.needs), None, None
 
 
@@ -106,13 +108,14 @@ class _Attach(torch.autograd.Function):
         return upstream, (ctx.saved_tensors[0] * upstream).to(ctx.dtype), None
 
 
-def scores(inputs: Inputs, call: Call) -> tuple[Tensor, Tensor]:
-    return _Scores.apply(*inputs, call, needs_of(inputs))
+def scores(inputs: Inputs, args: Arguments) -> dict[str, Tensor]:
+    logprobs, entropy = _Scores.apply(*inputs, args, needs_of(inputs))
+    return {"logprobs": logprobs, "entropy": entropy}
 
 
-def loss(formula: Formula, inputs: Inputs, call: Call) -> tuple[Tensor, Tensor, Metrics]:
+def early_loss(formula: Formula, inputs: Inputs, args: Arguments) -> tuple[Tensor, Tensor, Metrics]:
     needs = needs_of(inputs)
-    logprobs, entropy, *grads = _head(inputs, call, formula.batch, formula.describe(), needs)
+    logprobs, entropy, *grads = _head(inputs, args, formula.batch, formula.describe(), needs)
     value, metrics = formula.evaluate(logprobs, entropy)
     for source, grad in zip(inputs, _spread(grads, needs), strict=True):
         if grad is not None:

@@ -16,7 +16,7 @@ from rlkern.kernels.tensors import large_empty, score_dtype
 def logit_stats(
     logits: Tensor, targets: Tensor, picked: Tensor, scale: float, backend: str
 ) -> Tensor:
-    rows = head.select(backend, logits.device, logits.dtype).rows
+    rows = head.select_rows(backend, logits.device, logits.dtype)
     return rows.score(logits, targets, picked, Transform(0.0, scale))
 
 
@@ -31,7 +31,7 @@ def logit_gradient(
     scale: float,
     backend: str,
 ) -> Tensor:
-    rows = head.select(backend, logits.device, logits.dtype).rows
+    rows = head.select_rows(backend, logits.device, logits.dtype)
     out, transform = large_empty(logits, logits.shape, logits.dtype), Transform(0.0, scale)
     grads = logprob_grad, entropy_grad
     rows.gradient(logits, targets, picked, transform, stats, *grads, out.flatten(0, -2))

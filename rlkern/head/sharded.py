@@ -1,72 +1,14 @@
-"""A head whose vocabulary is split over ranks, as a DTensor. No rank ever holds the whole head.
+"""Takes a DTensor head apart for `ShardedHead`. The gradient of `hidden` is summed once."""
 
-Each rank scores its own columns. Six numbers a token then join the ranks' softmaxes, and the
-gradient of the hidden states is summed once.
-"""
-
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from rlkern.head.checks import is_sharded
-from rlkern.kernels.head.contract import RowKernels, Transform
+from rlkern.kernels.head.sharded import Shard
 from rlkern.options import InputError
-
-
-class Shard(NamedTuple):
-    group: Any
-    start: int
-    size: int
-    vocab: int
-    widest: int  # the same on every rank, so that all cut the same chunks
-
-    def gathered(self, tensor: Tensor) -> Tensor:
-        parts = [torch.empty_like(tensor) for _ in range(self.group.size())]
-        dist.all_gather(parts, tensor.contiguous(), self.group)
-        return torch.stack(parts)
-
-    def local(self, targets: Tensor) -> tuple[Tensor, Tensor]:
-        """Each row's target column here (0 if it is on another rank), and whether it is here."""
-        owned = (targets >= self.start) & (targets < self.start + self.size)
-        return (targets - self.start) * owned, owned
-
-    def joined(self, stats: Tensor, owned: Tensor, transform: Transform) -> Tensor:
-        """The statistics of the whole softmax, about this rank's own shift."""
-        ranks = self.gathered(torch.cat([stats, owned[:, None]], 1)).double()
-        logprob, entropy, shift, total, _, owner = ranks.unbind(2)
-        mass = shift * transform.outer + total.log()
-        whole = mass.logsumexp(0)
-        share, owner = mass - whole, owner.bool()
-        # Against the target's own rank, so that a confident token keeps its precision.
-        others = (mass - mass.where(owner, 0).sum(0)).masked_fill(owner, -torch.inf).logsumexp(0)
-        logprob = logprob.where(owner, 0).sum(0) - torch.logaddexp(others, torch.zeros_like(others))
-        entropy, rank = (share.exp() * (entropy - share)).sum(0), self.group.rank()
-        log_total = whole - shift[rank] * transform.outer
-        columns = [logprob, entropy, shift[rank], log_total.exp(), log_total - entropy]
-        return torch.stack(columns, 1).to(stats.dtype)
-
-    def gradient(
-        self,
-        kernels: RowKernels,
-        logits: Tensor,
-        targets: Tensor,
-        picked: Tensor,
-        transform: Transform,
-        stats: Tensor,
-        logprob_grad: Tensor,
-        entropy_grad: Tensor,
-        out: Tensor,
-    ) -> None:
-        """`RowKernels.gradient` on this rank's columns, for targets in the whole vocabulary."""
-        columns, owned = self.local(targets)
-        shared = (picked, transform, stats, logprob_grad, entropy_grad)
-        kernels.gradient(logits, columns, *shared, out)
-        # Column 0 only stood in for a target on another rank. This gives it its plain gradient.
-        pair = picked[:, None].repeat(1, 2)
-        kernels.gradient(pair, torch.ones_like(columns), *shared, pair)
-        out[:, 0] = out[:, 0].where(owned, pair[:, 0])
 
 
 class _SumGradient(torch.autograd.Function):
@@ -96,16 +38,12 @@ def localize(hidden: Any, weight: Any, bias: Any) -> tuple[Tensor, Tensor, Tenso
         if not all(place.is_replicate() for place in hidden.placements):
             raise InputError(f"hidden must be replicated, not {hidden.placements}")
         hidden = hidden.to_local()
-    step, local = -(-len(weight) // mesh.size()), weight.to_local()
+    step = -(-len(weight) // mesh.size())
     if step * (mesh.size() - 1) >= len(weight):
         raise InputError(f"weight has {len(weight)} rows, which leaves a rank with none")
-    shard = Shard(mesh.get_group(), step * mesh.get_local_rank(), len(local), len(weight), step)
-    return (
-        _SumGradient.apply(hidden, shard.group),
-        local,
-        bias if bias is None else bias.to_local(),
-        shard,
-    )
+    shard = Shard(mesh.get_group(), step * mesh.get_local_rank(), len(weight), step)
+    bias = None if bias is None else bias.to_local()
+    return _SumGradient.apply(hidden, shard.group), weight.to_local(), bias, shard
 
 
 def check_same_batch(shard: Shard, hidden: Tensor, targets: Tensor, scored: Tensor) -> None:

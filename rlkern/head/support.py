@@ -1,4 +1,4 @@
-"""Log-probs under a softmax over each token's own few ids, with no dense product."""
+"""Log-probs under a softmax over each token's own few ids, with no dense matmul."""
 
 from typing import Any
 
@@ -7,11 +7,12 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn.functional import embedding
 
-from rlkern.head.arguments import Call, Inputs
+from rlkern.head.arguments import Arguments
 from rlkern.head.checks import Fault, check_tensor, check_unsynced, checker, token_faults
 from rlkern.head.logits import LogitScores
 from rlkern.head.opaque import opaque
 from rlkern.kernels import support as support_kernels
+from rlkern.kernels.head.gradients import Inputs
 from rlkern.kernels.tensors import score_dtype
 from rlkern.options import InputError
 
@@ -34,8 +35,8 @@ def support_sums(
     dtype: torch.dtype,
     backend: str,
 ) -> Tensor:
-    gathered = support_kernels.select(backend, source.device, source.dtype)
-    return gathered.bag_sums(source, index, coefficients, offsets, dtype)
+    kernels = support_kernels.select(backend, source.device, source.dtype)
+    return kernels.bag_sums(source, index, coefficients, offsets, dtype)
 
 
 class _SupportLogits(torch.autograd.Function):
@@ -68,35 +69,49 @@ class _SupportLogits(torch.autograd.Function):
         return hidden_grad, weight_grad, None, None
 
 
-def support_logprobs(inputs: Inputs, call: Call, support: Tensor) -> Tensor:
-    """`support` is [..., K] ids, padded with -1. An id that is listed twice counts once."""
-    (hidden, weight, bias), targets, scored = inputs, call.targets, call.scored
-    if call.shard:
-        raise InputError("support cannot be used with a sharded weight")
-    check_tensor("support", support, device=hidden.device, kind="integer")
+def allowed_ids(
+    support: Tensor, targets: Tensor, scored: Tensor, vocab: int
+) -> tuple[Tensor, list[Fault]]:
+    """Each token's distinct ids, [N, K], with -1 for the rest; and the faults to check."""
+    check_tensor("support", support, device=targets.device, kind="integer")
     if support.shape[:-1] != targets.shape or support.shape[-1] == 0:
         wanted = f"{[*targets.shape, 'K']} with K of 1 or more"
         raise InputError(f"support must have shape {wanted}, not {list(support.shape)}")
-    vocab, support = weight.shape[0], support.long()
+    support = support.long()
     outside = scored[..., None] & ((support < -1) | (support >= vocab))
     absent = scored & (support != targets[..., None]).all(-1)
-    # With the entropy, the dense pass has already made this call's one host sync.
-    check = check_unsynced if call.entropy_grad else checker(call.mask, targets)
-    check(
-        [
-            *token_faults(targets, call.mask, scored, vocab),
-            Fault(outside, support, "support", "must be an id in the vocabulary, or -1"),
-            Fault(absent, targets, "targets", "must be in its row of support"),
-        ]
-    )
     ids = support.where(scored[..., None] & ~outside, -1).flatten(0, -2).contiguous().sort().values
     ids[:, 1:] = ids[:, 1:].masked_fill(ids[:, 1:] == ids[:, :-1], -1)
+    return ids, [
+        Fault(outside, support, "support", "must be an id in the vocabulary, or -1"),
+        Fault(absent, targets, "targets", "must be in its row of support"),
+    ]
+
+
+def normalize_over(
+    ids: Tensor, logits: Tensor, targets: Tensor, scored: Tensor, scale: float, backend: str
+) -> Tensor:
+    """The targets' log-probs under softmax(scale * logits), for the [N, K] logits of `ids`."""
+    columns = (ids == targets.reshape(-1, 1)).int().argmax(1).where(scored.flatten(), -1)
+    logprobs, _ = LogitScores.apply(
+        logits.masked_fill(ids < 0, -torch.inf), columns, scale, backend
+    )
+    return logprobs.view(targets.shape)
+
+
+def support_logprobs(inputs: Inputs, args: Arguments, support: Tensor) -> Tensor:
+    """`support` is [..., K] ids, padded with -1. An id that is listed twice counts once."""
+    (hidden, weight, bias), targets, scored = inputs, args.targets, args.scored
+    if args.shard:
+        raise InputError("support cannot be used with a sharded weight")
+    ids, faults = allowed_ids(support, targets, scored, weight.shape[0])
+    # With the entropy, the dense pass has already made the one host sync.
+    check = check_unsynced if args.entropy_grad else checker(args.mask, targets)
+    check([*token_faults(targets, args.mask, scored, weight.shape[0]), *faults])
     hidden = hidden.masked_fill(~scored.reshape(-1, 1), 0)
-    logits = _SupportLogits.apply(hidden, weight, ids, call.backend)
+    logits = _SupportLogits.apply(hidden, weight, ids, args.backend)
     if bias is not None:
         # Unlike indexing, an embedding's backward adds in a fixed order on every device.
         logits = logits + embedding(ids.clamp(min=0), bias.to(logits.dtype)[:, None])[..., 0]
-    levels = call.transform.level(logits).masked_fill(ids < 0, -torch.inf)
-    columns = (ids == targets.reshape(-1, 1)).int().argmax(1).where(scored.flatten(), -1)
-    logprobs, _ = LogitScores.apply(levels, columns, call.transform.outer, call.backend)
-    return logprobs.view(targets.shape)
+    levels = args.transform.level(logits)
+    return normalize_over(ids, levels, targets, scored, args.transform.outer, args.backend)

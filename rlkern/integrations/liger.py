@@ -51,26 +51,29 @@ class LigerFusedLinearGRPOLoss(nn.Module):
         self.beta, self.use_ref_model, self.temperature = beta, use_ref_model, temperature
         self.loss_type, self.bias_correction = loss_type, use_bias_correction_kl
         # Liger takes every setting with every loss type, and reads only those that apply.
-        own: dict[str, Any] = {
+        settings: dict[str, Any] = {
             "epsilon": epsilon_low,
             "epsilon_high": epsilon_high,
             "dual_clip": delta,
         }
         if loss_type == "cispo":
-            own = {"epsilon_high": epsilon_high, "dual_clip": delta}
+            settings = {"epsilon_high": epsilon_high, "dual_clip": delta}
         elif loss_type == "sapo":
-            own = {
+            settings = {
                 "sapo_temperature_pos": sapo_temperature_pos,
                 "sapo_temperature_neg": sapo_temperature_neg,
                 "dual_clip": delta,
             }
         elif loss_type == "dr_grpo":
-            own["max_length"] = max_completion_length
+            settings["max_length"] = max_completion_length
         if delta is not None and delta < 1 + epsilon_high:
             raise InputError(f"delta must be at least 1 + epsilon_high, not {delta}")
         level = importance_sampling_level
         self.loss = GRPOLoss(
-            loss_type=loss_type, importance_sampling_level=level, temperature=temperature, **own
+            loss_type=loss_type,
+            importance_sampling_level=level,
+            temperature=temperature,
+            **settings,
         )
 
     def _token_count(self, mask: Tensor, given: Tensor | float | None) -> Tensor:
@@ -178,7 +181,7 @@ class LigerFusedLinearDPOLoss(nn.Module):
         sums = out.logprobs.sum(1)
         sums = sums / scored.sum(1).clamp(min=1) if self.settings.length_normalize else sums
         with torch.no_grad():
-            # The mean logit is linear in both, so it needs no product.
+            # The mean logit is linear in both, so it needs no matmul.
             rows = _input.unflatten(0, (2, pairs)).mean((1, 2), dtype=sums.dtype)
             means = (rows * lin_weight.mean(0, dtype=sums.dtype)).sum(1)
             means = means if bias is None else means + bias.mean(dtype=sums.dtype)

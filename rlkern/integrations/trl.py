@@ -14,9 +14,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from rlkern.head import schedule
+from rlkern.head.arguments import prepare
 from rlkern.head.checks import IGNORE_INDEX
 from rlkern.integrations.trl_shaping import shaped_rewards
-from rlkern.integrations.trl_summaries import summarize, summarized_logprobs
+from rlkern.kernels.head.contract import Transform
+from rlkern.kernels.head.summaries import summary
 from rlkern.models.scores import Scores, score_forward
 from rlkern.ops import token_logprobs
 from rlkern.options import InputError
@@ -106,30 +109,31 @@ def _fused_output(
     memory_budget: int | None,
     backend: str,
 ) -> Any:
-    options: dict[str, Any] = {"entropy": entropy, "temperature": temperature, "backend": backend}
+    options: dict[str, Any] = {"temperature": temperature, "backend": backend}
     targets = pad(labels[:, 1:], (0, 1), value=IGNORE_INDEX)
     ids = None if support is None else pad(support[:, 1:], (0, 0, 0, 1), value=-1)
 
+    def placed(device: torch.device) -> tuple[Tensor, Tensor | None]:
+        return targets.to(device), None if ids is None else ids.to(device)
+
     def from_hidden(hidden: Tensor, weight: Tensor, **head: Any) -> Scores:
-        own = targets.to(hidden.device), None if ids is None else ids.to(hidden.device)
+        local_targets, local_ids = placed(hidden.device)
         with torch.autocast(hidden.device.type, enabled=False) if float32 else nullcontext():
             hidden = hidden.float() if float32 else hidden
             head |= {"memory_budget": memory_budget, **options}
-            scores, found = summarized_logprobs(hidden, weight, *own, summaries, **head)
-        extra.update(found)
-        return scores
+            inputs, args = prepare(hidden, weight, local_targets, None, **head)
+            args = args._replace(entropy_grad=entropy, summaries=summaries)
+            outputs = schedule.scores(inputs, args, local_ids)
+        extra.update({name: outputs[name] for name in summaries or ()})
+        return outputs["logprobs"], outputs["entropy"] if entropy else None
 
     def from_logits(logits: Tensor) -> Scores:
-        own = targets.to(logits.device)
-        extra.update(summarize(logits.detach(), own, summaries or (), temperature))
-        scores = token_logprobs(logits, own, **options)
-        if ids is None:
-            return scores
-        listed = (
-            ids.to(logits.device).where(ids.to(logits.device) >= 0, own[..., None]).clamp(min=0)
-        )
-        allowed = torch.zeros_like(logits, dtype=torch.bool).scatter_(2, listed.long(), True)
-        return token_logprobs(logits.where(allowed, -torch.inf), own, **options)[0], scores.entropy
+        local_targets, local_ids = placed(logits.device)
+        transform = Transform.of(1, None, temperature)
+        for name in summaries or ():
+            found = summary(name, logits.detach().flatten(0, 1), local_targets.flatten(), transform)
+            extra[name] = found.view(targets.shape).where(local_targets >= 0, 0)
+        return token_logprobs(logits, local_targets, entropy=entropy, support=local_ids, **options)
 
     extra: dict[str, Tensor] = {}
     (logprobs, entropies), output = score_forward(
@@ -137,6 +141,8 @@ def _fused_output(
     )
     assert logprobs is not None
     scored = targets[:, :-1].to(logprobs.device) != IGNORE_INDEX
+    if "is_top1" in extra:
+        extra["is_top1"] = extra["is_top1"].bool()
     per_token = {"log_probs": logprobs, "entropy": entropies, **extra}
     loss, aux_loss = -logprobs.sum() / scored.sum().clamp(min=1), getattr(output, "aux_loss", None)
     if aux_loss is not None:
@@ -189,14 +195,8 @@ def patch(
     With `t2t`, a GRPOTrainer's first reward, which must be 0, 1 or None, gets T2T's length
     shaping. A mapping sets `alpha`, `min_length` or `reward` (another reward's index or name).
     """
-    kind = next(
-        (
-            own
-            for own in type(trainer).__mro__
-            if own.__name__ in _SUMMARIES and own.__module__.startswith("trl.")
-        ),
-        None,
-    )
+    bases = [base for base in type(trainer).__mro__ if base.__module__.startswith("trl.")]
+    kind = next((base for base in bases if base.__name__ in _SUMMARIES), None)
     if kind is None:
         raise TypeError(
             f"trainer must be one of {', '.join(_SUMMARIES)}, not {type(trainer).__name__}"

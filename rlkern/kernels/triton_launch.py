@@ -12,9 +12,12 @@ import triton
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+# For `maxnreg`. With no cap of its own, the assembler spills a few registers to fit one more block.
+REGISTERS = 128
+
 
 def interpreted() -> bool:
-    """The interpreter's bf16 products are wrong, so kernels widen their operands there."""
+    """The interpreter's bf16 matmuls are wrong, so kernels widen their operands there."""
     return bool(triton.knobs.runtime.interpret)
 
 

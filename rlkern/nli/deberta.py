@@ -1,6 +1,6 @@
 """DeBERTa-v2 and -v3 sequence classification on packed sequences, from a checkpoint's weights.
 
-The residual stream and the norms are fp32 whatever the products' dtype. Position projections do
+The residual stream and the norms are fp32 whatever the matmuls' dtype. Position projections do
 not depend on the input, so they are computed once. The classifier reads only the first token, so
 the last layer computes queries and the feed-forward block for that token alone.
 """
@@ -150,7 +150,7 @@ class PackedDeberta:
         rows = torch.arange(count, device=self.device) + gap * (positions == 0).cumsum(0)
         spaced = embedded.new_zeros(count * (gap + 1) + gap, embedded.shape[1])
         spaced.index_copy_(0, rows, embedded)
-        # As a product, since a GPU runs an fp32 convolution in TF32 by default.
+        # As a matmul, since a GPU runs an fp32 convolution in TF32 by default.
         conv, taps = self.conv.conv, torch.arange(-gap, gap + 1, device=self.device)
         windows = spaced[rows[:, None] + taps].mT.reshape(count, conv.groups, -1)
         weight = conv.weight.view(conv.groups, -1, windows.shape[2])

@@ -50,7 +50,7 @@ class NLIScorer:
     """Scores (premise, hypothesis) pairs with an NLI checkpoint from the hub or a folder.
 
     DeBERTa-v2 and -v3 run on a packed encoder, and other models through transformers. `dtype` is
-    that of the matrix products: by default fp16 for DeBERTa on a GPU, and otherwise fp32.
+    that of the matmuls: by default fp16 for DeBERTa on a GPU, and otherwise fp32.
     `truncated` counts the pairs so far whose premise was cut to fit `max_length` tokens.
     """
 

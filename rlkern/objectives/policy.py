@@ -146,8 +146,8 @@ def policy_loss(
     if settings.loss_type in ("grpo", "sapo"):
         losses = losses.sum(-1) / batch.scored.sum(-1).clamp(min=1)
     total = losses.sum() / settings.max_length if settings.max_length else losses.sum()
-    own_count = max(len(logprobs), 1) if settings.counts_sequences else some_tokens
-    loss = total / (own_count if batch.normalizer is None else batch.normalizer)
+    batch_count = max(len(logprobs), 1) if settings.counts_sequences else some_tokens
+    loss = total / (batch_count if batch.normalizer is None else batch.normalizer)
 
     kl, low, high = flags.flatten(1).sum(1) / some_tokens
     metrics = {

@@ -8,6 +8,7 @@ from rlkern.head import schedule
 from rlkern.head.arguments import prepare
 from rlkern.head.checks import IGNORE_INDEX, check_tokens, checker, scored_tokens, token_faults
 from rlkern.head.logits import LogitScores
+from rlkern.head.support import allowed_ids, normalize_over
 from rlkern.options import check_number
 
 
@@ -42,11 +43,9 @@ def linear_logprobs(
     -1: log-probs are then normalised over those, and the entropy stays that of the vocabulary.
     """
     head = (bias, logit_scale, softcap, temperature, memory_budget, backend)
-    inputs, call = prepare(hidden, weight, targets, mask, *head)
-    logprobs, entropies = schedule.scores(
-        inputs, call._replace(entropy_grad=bool(entropy)), support
-    )
-    return TokenScores(logprobs, entropies if entropy else None)
+    inputs, args = prepare(hidden, weight, targets, mask, *head)
+    outputs = schedule.scores(inputs, args._replace(entropy_grad=bool(entropy)), support)
+    return TokenScores(outputs["logprobs"], outputs["entropy"] if entropy else None)
 
 
 def token_logprobs(
@@ -55,6 +54,7 @@ def token_logprobs(
     *,
     mask: Tensor | None = None,
     entropy: bool = False,
+    support: Tensor | None = None,
     temperature: float = 1.0,
     backend: str = "auto",
 ) -> TokenScores:
@@ -63,11 +63,14 @@ def token_logprobs(
     check_number("temperature", temperature, above=0)
     targets = targets.long()
     scored = scored_tokens(targets, mask)
-    checker(mask, targets)(token_faults(targets, mask, scored, logits.shape[-1]))
-    logprobs, entropies = LogitScores.apply(
-        logits if logits.stride(-1) == 1 else logits.contiguous(),
-        targets.where(scored, IGNORE_INDEX),
-        float(1 / temperature),
-        backend,
-    )
+    vocab, scale = logits.shape[-1], float(1 / temperature)
+    ids, faults = (None, []) if support is None else allowed_ids(support, targets, scored, vocab)
+    checker(mask, targets)([*token_faults(targets, mask, scored, vocab), *faults])
+    if ids is None or entropy:
+        dense = logits if logits.stride(-1) == 1 else logits.contiguous()
+        labels = targets.where(scored, IGNORE_INDEX)
+        logprobs, entropies = LogitScores.apply(dense, labels, scale, backend)
+    if ids is not None:
+        chosen = logits.gather(-1, ids.clamp(min=0).unflatten(0, targets.shape)).flatten(0, -2)
+        logprobs = normalize_over(ids, chosen, targets, scored, scale, backend)
     return TokenScores(logprobs, entropies if entropy else None)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from rlkern.head import schedule
-from rlkern.head.arguments import Call, prepare
+from rlkern.head.arguments import Arguments, prepare
 from rlkern.head.autograd import Metrics
 from rlkern.head.checks import (
     Fault,
@@ -34,32 +34,32 @@ class LossOutput(NamedTuple):
     metrics: Metrics  # detached tensors, so that nothing syncs until they are read
 
 
-def _constant(name: str, tensor: Tensor, call: Call, *shapes: Sequence[int]) -> Tensor:
-    check_tensor(name, tensor, *shapes, device=call.targets.device)
-    return tensor.detach().to(score_dtype(call.dtype))
+def _constant(name: str, tensor: Tensor, args: Arguments, *shapes: Sequence[int]) -> Tensor:
+    check_tensor(name, tensor, *shapes, device=args.targets.device)
+    return tensor.detach().to(score_dtype(args.dtype))
 
 
-def _per_token(name: str, tensor: Tensor | None, call: Call, *, per_row: bool = False) -> Any:
+def _per_token(name: str, tensor: Tensor | None, args: Arguments, *, per_row: bool = False) -> Any:
     """`tensor` for each token, and 0 where none is scored, whatever it held there."""
     if tensor is None:
         return None
-    shape = call.targets.shape
+    shape = args.targets.shape
     rows = [shape[:1], (shape[0], 1)] if per_row and len(shape) == 2 else []
-    values = _constant(name, tensor, call, shape, *rows)
-    return torch.where(call.scored, values if values.dim() == len(shape) else values[:, None], 0)
+    values = _constant(name, tensor, args, shape, *rows)
+    return torch.where(args.scored, values if values.dim() == len(shape) else values[:, None], 0)
 
 
-def _normalizer(count: float | Tensor | None, call: Call) -> Tensor | None:
+def _normalizer(count: float | Tensor | None, args: Arguments) -> Tensor | None:
     """A count of 0 means that every term is 0 too, and becomes 1."""
     if count is None:
         return None
     if not isinstance(count, Tensor):
         check_number("normalizer", count, at_least=0)
-        return call.targets.new_full((), count or 1, dtype=score_dtype(call.dtype))
+        return args.targets.new_full((), count or 1, dtype=score_dtype(args.dtype))
     check_tensor(
-        "normalizer", count, (), (1,), device=None if count.is_cpu else call.targets.device
+        "normalizer", count, (), (1,), device=None if count.is_cpu else args.targets.device
     )
-    count = count.detach().reshape(()).to(score_dtype(call.dtype))
+    count = count.detach().reshape(()).to(score_dtype(args.dtype))
     if can_read(count):
         read_checked([Fault(~(count >= 0), count, "normalizer", "must be at least 0")])
     return count.where(count != 0, 1)
@@ -92,7 +92,7 @@ def fused_loss(
     memory_budget: int | None = None,
     backend: str = "auto",
 ) -> LossOutput:
-    """Any PyTorch objective on log-probs, with as few products as the built-in losses.
+    """Any PyTorch objective on log-probs, with as few matmuls as the built-in losses.
 
     `objective(logprobs)`, or `objective(logprobs, entropy)` with `entropy=True`, gets tensors
     shaped like `targets` and returns a scalar, or a scalar and a dict of metrics. It may be called
@@ -103,11 +103,11 @@ def fused_loss(
         raise TypeError(f"objective must be callable, not {type(objective).__name__}")
     check_choice("unit", unit, UNITS)
     head = (bias, logit_scale, softcap, temperature, memory_budget, backend)
-    inputs, call = prepare(hidden, weight, targets, mask, *head)
+    inputs, args = prepare(hidden, weight, targets, mask, *head)
     if unit == "pair":
         _need_rows(targets, "unit='pair'", pairs=True)
     unit = "token" if unit == "sequence" and targets.dim() == 1 else unit
-    call = call._replace(entropy_grad=bool(entropy), unit=unit)
+    args = args._replace(entropy_grad=bool(entropy), unit=unit)
 
     def checked(logprobs: Tensor, entropies: Tensor | None) -> tuple[Tensor, Metrics]:
         result = objective(logprobs, entropies) if entropy else objective(logprobs)
@@ -115,7 +115,7 @@ def fused_loss(
         check_tensor("the objective's result", value, (), kind="float")
         return value, {k: v.detach() if isinstance(v, Tensor) else v for k, v in metrics.items()}
 
-    return LossOutput(*schedule.loss(checked, inputs, call, support))
+    return LossOutput(*schedule.loss(checked, inputs, args, support))
 
 
 def sft_loss(
@@ -135,10 +135,10 @@ def sft_loss(
 ) -> LossOutput:
     """The mean negative log-likelihood of the scored tokens. `normalizer` counts tokens."""
     head = (bias, logit_scale, softcap, temperature, memory_budget, backend)
-    inputs, call = prepare(hidden, weight, targets, mask, *head)
-    batch = SupervisedBatch(call.scored, _normalizer(normalizer, call))
+    inputs, args = prepare(hidden, weight, targets, mask, *head)
+    batch = SupervisedBatch(args.scored, _normalizer(normalizer, args))
     formula = Formula("supervised", None, batch, backend)
-    return LossOutput(*schedule.loss(formula, inputs, call, support))
+    return LossOutput(*schedule.loss(formula, inputs, args, support))
 
 
 def grpo_loss(
@@ -192,37 +192,37 @@ def grpo_loss(
         sapo_temperature_neg,
     )
     head = (bias, logit_scale, softcap, temperature, memory_budget, backend)
-    inputs, call = prepare(hidden, weight, targets, mask, *head)
+    inputs, args = prepare(hidden, weight, targets, mask, *head)
     if settings.counts_sequences:
         _need_rows(targets, f"loss_type={loss_type!r}")
     if settings.by_sequence:
         _need_rows(targets, "importance_sampling_level='sequence'")
-        call = call._replace(unit="sequence")
+        args = args._replace(unit="sequence")
     if ref_logprobs is None and (beta or use_bias_correction_kl):
         name = "beta" if beta else "use_bias_correction_kl"
         raise InputError(f"{name} is set, so the KL term needs ref_logprobs")
     check_tensor("advantages", advantages)
-    advantages = _per_token("advantages", advantages, call, per_row=True)
-    count = _normalizer(normalizer, call)
+    advantages = _per_token("advantages", advantages, args, per_row=True)
+    count = _normalizer(normalizer, args)
     if not (beta or entropy_coef):
         live = advantages != 0
         if skip_zero_advantage:
             if count is None and not settings.counts_sequences:
-                count = call.scored.sum().clamp(min=1)
+                count = args.scored.sum().clamp(min=1)
             rows = live.any(1, keepdim=True) if live.dim() == 2 else live
-            call = call._replace(scored=call.scored & rows, skip_dead=True)
-        call = call._replace(live=live)
+            args = args._replace(scored=args.scored & rows, skip_dead=True)
+        args = args._replace(live=live)
     batch = PolicyBatch(
-        call.scored,
+        args.scored,
         advantages,
-        _per_token("old_logprobs", old_logprobs, call),
-        _per_token("ref_logprobs", ref_logprobs, call),
-        _per_token("weights", weights, call, per_row=True),
+        _per_token("old_logprobs", old_logprobs, args),
+        _per_token("ref_logprobs", ref_logprobs, args),
+        _per_token("weights", weights, args, per_row=True),
         count,
     )
     formula = Formula("policy", settings, batch, backend)
-    call = call._replace(entropy_grad=entropy_coef != 0)
-    return LossOutput(*schedule.loss(formula, inputs, call, support))
+    args = args._replace(entropy_grad=entropy_coef != 0)
+    return LossOutput(*schedule.loss(formula, inputs, args, support))
 
 
 def t2t_grpo_loss(
@@ -302,21 +302,21 @@ def dpo_loss(
         loss_type, beta, label_smoothing, sft_weight, length_normalize, length_penalty, ld_alpha
     )
     head = (bias, logit_scale, softcap, temperature, memory_budget, backend)
-    inputs, call = prepare(hidden, weight, targets, mask, *head)
+    inputs, args = prepare(hidden, weight, targets, mask, *head)
     _need_rows(targets, "dpo_loss", pairs=True)
     refuse_unused("margins", margins is not None and loss_type == "apo_zero", loss_type)
-    ref = _constant("ref_logprobs", ref_logprobs, call, targets.shape, targets.shape[:1])
+    ref = _constant("ref_logprobs", ref_logprobs, args, targets.shape, targets.shape[:1])
     if ref.dim() == 1 and ld_alpha != 1:
         raise InputError("ld_alpha weights single tokens, so ref_logprobs must be per token")
-    filled, pairs = call.scored.any(1), len(targets) // 2
+    filled, pairs = args.scored.any(1), len(targets) // 2
     present = filled[:pairs] | filled[pairs:]
     margins, weights = (
-        None if tensor is None else _constant(name, tensor, call, [pairs]).where(present, 0)
+        None if tensor is None else _constant(name, tensor, args, [pairs]).where(present, 0)
         for name, tensor in (("margins", margins), ("weights", weights))
     )
-    ref = ref.where(filled if ref.dim() == 1 else call.scored, 0)
-    batch = PreferenceBatch(call.scored, ref, margins, weights, _normalizer(normalizer, call))
+    ref = ref.where(filled if ref.dim() == 1 else args.scored, 0)
+    batch = PreferenceBatch(args.scored, ref, margins, weights, _normalizer(normalizer, args))
     formula = Formula("preference", settings, batch, backend)
-    live = None if weights is None else (weights != 0).repeat(2)[:, None] & call.scored
-    call = call._replace(unit="pair", live=live)
-    return LossOutput(*schedule.loss(formula, inputs, call, support))
+    live = None if weights is None else (weights != 0).repeat(2)[:, None] & args.scored
+    args = args._replace(unit="pair", live=live)
+    return LossOutput(*schedule.loss(formula, inputs, args, support))

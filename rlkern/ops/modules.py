@@ -20,8 +20,8 @@ class _Loss(nn.Module):
         super().__init__()
         # A misspelt or invalid setting fails here, not at the first step.
         inspect.signature(type(self).function).bind_partial(**settings)
-        own = {field.name for field in fields(self.formula)}
-        self.formula(**{name: value for name, value in settings.items() if name in own})
+        known = {field.name for field in fields(self.formula)}
+        self.formula(**{name: value for name, value in settings.items() if name in known})
         self.settings = settings
 
     def forward(self, *tensors: Any, **options: Any) -> LossOutput:

@@ -35,6 +35,6 @@ def triton_device():
 
 
 @pytest.fixture
-def narrow_products(monkeypatch):
+def narrow_matmuls(monkeypatch):
     """Makes the CPU multiply in the inputs' own 16-bit dtype, as a GPU does."""
     monkeypatch.setattr("rlkern.kernels.head.matmuls.matmul_dtype", lambda dtype, device: dtype)

@@ -49,7 +49,7 @@ def test_matches_transformers(tmp_path, backend, changes):
     torch.testing.assert_close(probabilities(scorer, PAIRS), expected, rtol=0, atol=1e-4)
 
 
-def test_fp16_products_on_a_long_pair(tmp_path, backend, monkeypatch):
+def test_fp16_matmuls_on_a_long_pair(tmp_path, backend, monkeypatch):
     monkeypatch.setattr("rlkern.nli.scorer.matmul_dtype", lambda dtype, device: dtype)
     name, pairs = random_deberta(str(tmp_path), **SMALL), [*PAIRS, (" ".join(WORDS), "w1")]
     scorer = NLIScorer(name, device=DEVICE, dtype=torch.float16, backend=backend)

@@ -1,4 +1,4 @@
-"""16-bit inputs: on the device's own products and, on a CPU, also on those that a GPU would use."""
+"""16-bit inputs: on the device's own matmuls and, on a CPU, also on those that a GPU would use."""
 
 import pytest
 import torch
@@ -8,10 +8,10 @@ from tests import oracle
 from tests.oracle import batch, budget, doubles, error, with_grads
 
 
-@pytest.fixture(params=["own products", "16-bit products"])
-def products(request):
-    if request.param == "16-bit products":
-        request.getfixturevalue("narrow_products")
+@pytest.fixture(params=["own matmuls", "16-bit matmuls"])
+def matmuls(request):
+    if request.param == "16-bit matmuls":
+        request.getfixturevalue("narrow_matmuls")
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -19,7 +19,7 @@ def products(request):
 @pytest.mark.parametrize(
     "head", [{}, {"softcap": 30.0, "temperature": 0.8}], ids=["plain", "capped"]
 )
-def test_no_worse_than_eager(backend, products, dtype, rows, head):
+def test_no_worse_than_eager(backend, matmuls, dtype, rows, head):
     hidden, weight, _, mask = batch(4, 32, 64, 1025, dtype, spread=4)
     exact, advantages = doubles(hidden, weight), torch.randn(4)
     targets = torch.distributions.Categorical(logits=exact[0] @ exact[1].T).sample()
@@ -45,7 +45,7 @@ def test_no_worse_than_eager(backend, products, dtype, rows, head):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("rows", [5, 100])
-def test_autocast_with_fp32_weights(backend, products, dtype, rows):
+def test_autocast_with_fp32_weights(backend, matmuls, dtype, rows):
     hidden, weight, targets, mask = batch()
     bias, narrow = torch.randn(131, requires_grad=True), hidden.detach().to(dtype).requires_grad_()
     leaves, exact = [narrow, weight, bias], doubles(narrow, weight, bias)
@@ -59,7 +59,7 @@ def test_autocast_with_fp32_weights(backend, products, dtype, rows):
     oracle.assert_near(ours, theirs, 2 * torch.finfo(dtype).eps)
 
 
-def test_sums_are_not_kept_in_bf16(backend, products):
+def test_sums_are_not_kept_in_bf16(backend, matmuls):
     count = (
         1024 if backend != "triton" or torch.cuda.is_available() else 520
     )  # the interpreter is slow
@@ -74,7 +74,7 @@ def test_sums_are_not_kept_in_bf16(backend, products):
     assert torch.autograd.grad(out.loss, weight)[0].flatten().tolist() == [-count / 2, count / 2]
 
 
-def test_dpo_margin_of_long_sequences(backend, products):
+def test_dpo_margin_of_long_sequences(backend, matmuls):
     """Sequence log-probs of -1000 and -1001 are the same number in bf16."""
     hidden = torch.full((2, 4, 1), 250.0, dtype=torch.bfloat16)
     hidden[1, 0] = 251.0
@@ -88,7 +88,7 @@ def test_dpo_margin_of_long_sequences(backend, products):
 
 
 @pytest.mark.parametrize("rows", [2, 100])
-def test_fp16_gradients_get_the_loss_scale_before_rounding(backend, products, rows):
+def test_fp16_gradients_get_the_loss_scale_before_rounding(backend, matmuls, rows):
     """Four of 4,096 tokens, with 32,768 equal logits: 65536 / 4096 / 32768 a logit."""
     hidden, targets = torch.eye(4, dtype=torch.float16), torch.zeros(4, dtype=torch.long)
     weight = torch.zeros(32768, 4, dtype=torch.float16, requires_grad=True)

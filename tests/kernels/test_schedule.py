@@ -1,4 +1,4 @@
-"""How many products a call takes, how much it allocates, and users' own objectives."""
+"""How many matmuls a call takes, how much it allocates, and users' own objectives."""
 
 import pytest
 import torch
@@ -21,7 +21,7 @@ LOSSES = {
 }
 
 
-def products(run, hidden, weight, mask):
+def matmuls(run, hidden, weight, mask):
     with Watch() as watch:
         if (value := run()).requires_grad:
             value.sum().backward()
@@ -30,12 +30,12 @@ def products(run, hidden, weight, mask):
 
 @pytest.mark.parametrize("loss", LOSSES.values(), ids=LOSSES)
 @pytest.mark.parametrize("rows", [14, 100])
-def test_losses_take_the_fewest_products(backend, loss, rows):
+def test_losses_take_the_fewest_matmuls(backend, loss, rows):
     hidden, weight, targets, mask = batch(vocab=320)
 
     def count(head):
         options = {"memory_budget": budget(rows, weight), "backend": backend}
-        return products(
+        return matmuls(
             lambda: loss(hidden, head, targets, mask, **options).loss, hidden, weight, mask
         )
 
@@ -51,7 +51,7 @@ def test_linear_logprobs_recomputes_only_what_does_not_fit(backend, entropy):
 
     def count(head, rows):
         options = {"entropy": entropy, "memory_budget": budget(rows, weight), "backend": backend}
-        return products(
+        return matmuls(
             lambda: rlkern.linear_logprobs(hidden, head, targets, **options).logprobs,
             hidden,
             weight,
@@ -66,7 +66,7 @@ def test_only_a_unit_over_the_budget_is_recomputed(backend):
     mask = torch.arange(7) < torch.tensor([[7], [2], [7], [2]])
     options = {"memory_budget": budget(10, weight), "backend": backend}
     run = lambda: LOSSES["dpo"](hidden, weight, targets, mask, **options).loss  # noqa: E731
-    assert products(run, hidden, weight, mask) == pytest.approx(3 + 4 / 18)
+    assert matmuls(run, hidden, weight, mask) == pytest.approx(3 + 4 / 18)
 
 
 @pytest.mark.parametrize("rows", [5, 100])
@@ -79,7 +79,7 @@ def test_zero_advantage_rows(backend, rows, options, expected):
     inputs = hidden, weight, targets, mask | True, torch.tensor([0.0, 1, 0, -1])
     options = {**options, "memory_budget": budget(rows, weight), "backend": backend}
     assert (
-        products(lambda: rlkern.grpo_loss(*inputs, **options).loss, hidden, weight, inputs[3])
+        matmuls(lambda: rlkern.grpo_loss(*inputs, **options).loss, hidden, weight, inputs[3])
         == expected
     )
 

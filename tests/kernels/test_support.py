@@ -56,7 +56,7 @@ def test_matches_float64(backend, seed, size, width, softcap):
 
 
 @pytest.mark.parametrize("entropy_coef", [0.0, 0.1])
-def test_loss_has_a_dense_product_only_for_the_entropy(backend, entropy_coef):
+def test_loss_has_a_dense_matmul_only_for_the_entropy(backend, entropy_coef):
     hidden, weight, targets, mask = batch()
     support, advantages, exact = (
         random_support(targets, 131, 4),

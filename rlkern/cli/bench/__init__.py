@@ -65,12 +65,13 @@ def table(results: dict[str, dict[str, Any]]) -> str:
     headings = ("ms", "x bare", "x rlkern", "peak MiB", "logp error", "dX error")
     lines = [f"{'':22}" + "".join(f"{heading:>11}" for heading in headings)]
     bases = [results.get(name, {}).get("seconds") for name in ("bare", "rlkern")]
-    for name, own in results.items():
-        cells = [cell(own.get("seconds"), ".2f", unit) for unit in (1e-3, *bases)]
-        cells += [cell(own.get("peak_bytes"), ".0f", 1 << 20)]
-        cells += [cell(own.get(error), ".1e") for error in ("logprob_error", "grad_error")]
+    for name, result in results.items():
+        cells = [cell(result.get("seconds"), ".2f", unit) for unit in (1e-3, *bases)]
+        cells += [cell(result.get("peak_bytes"), ".0f", 1 << 20)]
+        cells += [cell(result.get(error), ".1e") for error in ("logprob_error", "grad_error")]
         lines.append(
-            f"{name:22}" + (f"skipped: {own['skipped']}" if "skipped" in own else "".join(cells))
+            f"{name:22}"
+            + (f"skipped: {result['skipped']}" if "skipped" in result else "".join(cells))
         )
     return "\n".join(lines)
 

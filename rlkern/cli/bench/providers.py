@@ -1,4 +1,4 @@
-"""rlkern, the bare products and each peer, as one forward and backward step on the same data.
+"""rlkern, the bare matmuls and each peer, as one forward and backward step on the same data.
 
 Peers that score tokens get only the unmasked rows, which is their best case.
 """
@@ -38,7 +38,7 @@ def _backward(data: Data, loss: Tensor, logprobs: Tensor | None = None) -> Outco
 
 
 def bare(data: Data) -> Step:
-    """Three products (two if frozen) into buffers that exist, in the device's faster dtype."""
+    """Three matmuls (two if frozen) into buffers that exist, in the device's faster dtype."""
     dtype = matmul_dtype(data.hidden.dtype, data.device)
     x, w = data.hidden.detach()[data.mask].to(dtype), data.weight.detach().to(dtype)
     w = torch.nn.functional.pad(w, (0, 0, 0, -len(w) % 64))  # a library is slow on odd sizes

@@ -49,11 +49,11 @@ def _relative(rows: Tensor, table: Tensor, width: int) -> Tensor:
     """[heads, n, L, width]: rows[h, s, a] . table[h, b - a]."""
     (heads, count, length, depth), middle = rows.shape, table.shape[1] // 2
     window = table[:, middle - length + 1 : middle + width]
-    products = torch.bmm(rows.reshape(heads, -1, depth), window.mT)
+    dots = torch.bmm(rows.reshape(heads, -1, depth), window.mT)
     span = window.shape[1]
     # Each row starts one column further left than the one above, so a stride does the gather.
     strides = (count * length * span, length * span, span - 1, 1)
-    return products.as_strided((heads, count, length, width), strides, length - 1)
+    return dots.as_strided((heads, count, length, width), strides, length - 1)
 
 
 def attend(

@@ -1,7 +1,7 @@
 """The kernels of the packed DeBERTa encoder; `rlkern.kernels.deberta.reference` gives the formulas.
 
 Attention runs a program per head and block of 32 queries, with an online softmax over blocks of
-keys. A 32 x 32 block spans 63 distances, so each position term is one product with that window
+keys. A 32 x 32 block spans 63 distances, so each position term is one matmul with that window
 of its table and a gather. Nothing of size L x L is stored. The norm reads 6 bytes and writes 6
 bytes a value.
 """
@@ -63,17 +63,17 @@ def attention_kernel(
         return
     q_start, offset = tl.load(tile) + skipped, (tl.load(tile + 2) + skipped).to(tl.int32)
     k_start, length = tl.load(tile + 3), tl.load(tile + 4).to(tl.int32)
-    own, window = tl.arange(0, B), tl.arange(0, 2 * B)
-    query = _rows(q + q_start * q_stride + head * DEPTH, own, q_stride, own < queries, DEPTH, BD)
+    lane, window = tl.arange(0, B), tl.arange(0, 2 * B)
+    query = _rows(q + q_start * q_stride + head * DEPTH, lane, q_stride, lane < queries, DEPTH, BD)
     k_at, table = k_start * k_stride + head * DEPTH, head * (2 * REACH + 1) * DEPTH
-    step = own[None, :] - own[:, None] + B - 1  # of j - i within the window
+    step = lane[None, :] - lane[:, None] + B - 1  # of j - i within the window
 
     top = tl.full((B,), float("-inf"), tl.float32)
     total = tl.zeros((B,), tl.float32)
     weighted = tl.zeros((B, BD), tl.float32)
     start = 0
     while start < length:
-        keys = start + own
+        keys = start + lane
         key = _rows(k + k_at, keys, k_stride, keys < length, DEPTH, BD)
         distance = start - offset - (B - 1) + window
         near = tl.abs(distance) <= REACH
@@ -90,8 +90,8 @@ def attention_kernel(
         total, top = total * kept + tl.sum(probs, 1), new_top
         start += B
     depth = tl.arange(0, BD)[None, :]
-    at = out + ((q_start + own[:, None]) * HEADS + head) * DEPTH + depth
-    tl.store(at, weighted / total[:, None], mask=(own < queries)[:, None] & (depth < DEPTH))
+    at = out + ((q_start + lane[:, None]) * HEADS + head) * DEPTH + depth
+    tl.store(at, weighted / total[:, None], mask=(lane < queries)[:, None] & (depth < DEPTH))
 
 
 @triton.jit

@@ -1,47 +1,52 @@
-"""The head's kernels: matmuls with the weight, and passes over rows of logits."""
+"""The LM head: matmuls with its weight, and passes over rows of logits. See `contract`."""
 
-from collections.abc import Callable
-from functools import cache, partial
-from typing import NamedTuple
+from functools import cache
 
 import torch
-from torch import Tensor
 
 from rlkern.kernels import backends
-from rlkern.kernels.head import matmuls, reference, routes
-from rlkern.kernels.head.contract import RowKernels, Tile
+from rlkern.kernels.head import reference, routes
+from rlkern.kernels.head.contract import HeadKernel, RowKernels, Transform
+from rlkern.kernels.head.gradients import Inputs
+from rlkern.kernels.head.library import LibraryHead
 from rlkern.kernels.head.native import NativeKernels
+from rlkern.kernels.head.sharded import Shard, ShardedHead
 from rlkern.options import InputError
 
 
-class Backend(NamedTuple):
-    rows: RowKernels
-    product: Callable[..., Tensor] | None = None
-    scale_into: Callable[[Tensor, Tensor, Tensor], Tensor] = matmuls.scale_into
-
-
 @cache
-def _load(name: str, tile: Tile = routes.DEFAULT_TILE) -> Backend:
+def _row_kernels(name: str) -> RowKernels:
     if name not in backends.TRITON:
-        return Backend(reference if name == "torch" else NativeKernels(name))
-    from rlkern.kernels.head import triton_matmul, triton_rows, triton_scaling
+        return reference if name == "torch" else NativeKernels(name)
+    from rlkern.kernels.head import triton_rows
 
-    fused = partial(triton_matmul.score, tile=tile) if name == "triton-product" else None
-    return Backend(triton_rows, fused, triton_scaling.scale_into)
+    return triton_rows
+
+
+def select_rows(backend: str, device: torch.device, dtype: torch.dtype) -> RowKernels:
+    """The row kernels alone, for logits that already exist."""
+    return _row_kernels(routes.choose(backend, device, dtype).rows)
 
 
 def select(
-    backend: str, device: torch.device, dtype: torch.dtype, width: int | None = None
-) -> Backend:
-    name = backends.choose(backend, device, dtype)
-    fusable = not width or (dtype == torch.bfloat16 and width % 8 == 0)
-    if name == "triton-product" and not fusable:
-        reason = "it needs bfloat16 and a hidden size that is a multiple of 8"
-        raise InputError(f"backend={name!r} cannot run: {reason}")
-    found, on_gpu = _load(name), backend == "auto" and device.type == "cuda"
-    if route := routes.recorded(backends.card(device)[0], width) if on_gpu else None:
-        if route.tile and fusable and name == "triton":
-            found = _load("triton-product", route.tile)
-        if not backends.obstacle(route.rows, device, dtype):
-            found = found._replace(rows=_load(route.rows).rows)
-    return found
+    backend: str,
+    inputs: Inputs,
+    dtype: torch.dtype,
+    transform: Transform,
+    shard: Shard | None,
+    summaries: tuple[str, ...] | None,
+) -> HeadKernel:
+    """`summaries` need logits, so they rule out the Triton matmul.
+
+    An empty tuple does too, unlike None: it gives a reference model its policy's arithmetic.
+    """
+    rows, tile = routes.choose(backend, inputs.hidden.device, dtype, inputs.hidden.shape[1])
+    if tile and not shard and summaries is None:
+        from rlkern.kernels.head.fused import FusedHead
+
+        return FusedHead(inputs, transform, _row_kernels(rows), tile)
+    if backend == "triton-product":
+        raise InputError(f"backend={backend!r} cannot serve a sharded head or DPO's logs")
+    if shard:
+        return ShardedHead(inputs, dtype, transform, _row_kernels(rows), shard)
+    return LibraryHead(inputs, dtype, transform, _row_kernels(rows), summaries or ())

@@ -1,4 +1,4 @@
-"""What every back end computes on rows of logits.
+"""What a `HeadKernel` does for a chunk of tokens, and `RowKernels` for rows of logits.
 
 For a row z with target y, let u be the transformed logits and E = exp(u - s) for a shift s. The
 shift is u[y] where that cannot overflow, and then log p(y) = -log1p(sum of the other E), which
@@ -9,28 +9,22 @@ target is outside [0, V) is never read and gives zeros. `picked` [n] holds each 
 logit, which the caller may know more precisely than the row does.
 """
 
+from collections.abc import Sequence
 from typing import Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
+from rlkern.kernels.head.gradients import Gradients
+
 # The columns of the [n, 5] result of `score`. Backward needs the last three: the shift as a value
 # of `Transform.level`, the sum of E, and the mean of u - s under the softmax.
 LOGPROB, ENTROPY, SHIFT, TOTAL, MEAN = range(5)
 
-
-# What a chunk's buffer holds after scoring: E, the logits, or nothing that is used again.
+# What a chunk's block holds after scoring. "factored": E, and dLoss/dz = v * E for a number v a
+# row, so the backward matmuls need no further pass. "logits": z, which a second pass turns into
+# dLoss/dz, as the entropy's gradient needs. "none": nothing that is used again.
 Form = Literal["factored", "logits", "none"]
-
-
-class Tile(NamedTuple):
-    """The launch shape of the Triton product."""
-
-    rows: int
-    columns: int
-    depth: int
-    warps: int
-    stages: int
 
 
 class Transform(NamedTuple):
@@ -83,6 +77,57 @@ class RowKernels(Protocol):
         out: Tensor,
     ) -> None:
         """Writes dLoss/dz to `out` [n, V], which may be `logits`."""
+
+
+class Rows(NamedTuple):
+    """The tokens of one chunk."""
+
+    positions: Tensor | slice  # in the flat batch
+    targets: Tensor
+    holes: bool  # whether some targets may be -100
+
+
+class ScoredChunk(NamedTuple):
+    """What `HeadKernel.score` leaves for `backward`."""
+
+    form: Form
+    hidden: Tensor
+    block: Tensor
+    picked: Tensor
+    stats: Tensor
+    summaries: Sequence[Tensor] = ()
+
+    def outputs(self) -> Tensor:
+        """A row for each of `HeadKernel.output_names`."""
+        scores = self.stats[:, LOGPROB : ENTROPY + 1].T
+        return torch.vstack([scores, *self.summaries]) if self.summaries else scores
+
+
+class HeadKernel(Protocol):
+    """The head's arithmetic for one chunk of tokens, bound to one call's inputs.
+
+    The chunk loop decides which tokens go together, and owns the block that logits are written
+    to. So a new way to compute the head is a new class here, and needs no change there.
+    """
+
+    output_names: tuple[str, ...]  # of the per-token results: logprobs, entropy and any more
+    dtype: torch.dtype  # of the matmuls and the block
+    vocab: int
+    columns: int  # what a row of the block must have room for
+    can_factor: bool  # whether it has the factored form
+
+    def score(self, rows: Rows, block: Tensor, form: Form, *, again: bool) -> ScoredChunk:
+        """A chunk that is scored `again` is only for `backward`, and has no outputs."""
+
+    def backward(
+        self,
+        rows: Rows,
+        chunk: ScoredChunk,
+        logprob_grad: Tensor,
+        entropy_grad: Tensor | None,
+        grads: Gradients,
+    ) -> None:
+        """Adds the gradients of `rows`, the first of `chunk`, to `grads`. It uses `chunk` up."""
 
 
 def row_layout(logits: Tensor) -> tuple[int, int, int]:

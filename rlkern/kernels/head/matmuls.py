@@ -1,6 +1,6 @@
-"""Library matrix products between a chunk of rows and the head, with mixed dtypes.
+"""Library matmuls between a chunk of rows and the head, with mixed dtypes.
 
-Every product here is an `out=` call, which autocast leaves alone.
+Every matmul here is an `out=` call, which autocast leaves alone.
 """
 
 from collections.abc import Iterator
@@ -15,26 +15,23 @@ _NEEDS_ALIGNMENT = ("cuda",)
 
 
 @cache
-def _cpu_multiplies_bf16() -> bool:
+def _multiplies_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device) >= (8, 0)
     return torch.backends.mkldnn.is_available() and (
         torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
     )
 
 
 def matmul_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
-    """The dtype that products of `dtype` run in.
+    """The dtype that matmuls of `dtype` run in.
 
-    A CPU without bf16 instructions multiplies fp32 many times faster than either 16-bit type.
+    A CPU without bf16 instructions multiplies fp32 many times faster than either 16-bit type. On a
+    GPU without them, such as a T4, torch refuses to sum a bf16 matmul into fp32.
     """
-    if device.type != "cpu" or dtype.itemsize > 2:
-        return dtype
-    return dtype if dtype == torch.bfloat16 and _cpu_multiplies_bf16() else torch.float32
-
-
-def aligned(matrix: Tensor) -> Tensor:
-    """Contiguous and on a 16-byte boundary, as a tensor descriptor needs. Copies only if not."""
-    usable = matrix.is_contiguous() and matrix.storage_offset() * matrix.itemsize % 16 == 0
-    return matrix if usable else matrix.clone(memory_format=torch.contiguous_format)
+    if dtype == torch.bfloat16 and device.type in ("cpu", "cuda"):
+        return dtype if _multiplies_bf16(device) else torch.float32
+    return torch.float32 if dtype == torch.float16 and device.type == "cpu" else dtype
 
 
 def _aligned_parts(vocab: int, like: Tensor) -> list[slice]:
@@ -64,8 +61,8 @@ def multiply(a: Tensor, b: Tensor, out: Tensor, *, add: bool) -> None:
     else:
         scratch = a.new_empty(min(len(out), _BLOCK), out.shape[1])
         for rows, part in zip(a.split(_BLOCK), out.split(_BLOCK), strict=True):
-            product = torch.mm(rows, b, out=scratch[: len(rows)])
-            part.add_(product) if add else part.copy_(product)
+            result = torch.mm(rows, b, out=scratch[: len(rows)])
+            part.add_(result) if add else part.copy_(result)
 
 
 def project(hidden: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
@@ -87,10 +84,3 @@ def project_weight(logits: Tensor, hidden: Tensor, out: Tensor, *, add: bool) ->
     """out = logits^T hidden, or out += that."""
     for rows in _aligned_parts(len(out), out):
         multiply(logits[:, rows].T, hidden, out[rows], add=add)
-
-
-def scale_into(total: Tensor, scale: Tensor, out: Tensor) -> Tensor:
-    """out = total * scale, rounded once. This uses `total` up."""
-    if total.is_cpu:  # there, a mixed `out=` makes a temporary
-        return out.copy_(total.mul_(scale))
-    return torch.mul(total, scale, out=out)

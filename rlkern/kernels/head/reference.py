@@ -58,8 +58,10 @@ def score(
         mean = weighted / total
         if exponentiate:
             e = _with_slope(e.scatter_(1, column, -rest), z, transform).where(valid, 0)
-            logits[rows], own = e, e.gather(1, column)
-            total = total * torch.where(own < -1e-30, own.to(logits.dtype) / own, 1)
+            logits[rows], at_target = e, e.gather(1, column)
+            total = total * torch.where(
+                at_target < -1e-30, at_target.to(logits.dtype) / at_target, 1
+            )
         row_stats = torch.cat([gap - log_total, log_total - mean, shift, total, mean], 1)
         stats[rows] = row_stats.where(valid, blank)
     return stats

@@ -1,10 +1,10 @@
-"""The head's product with the target shift as its epilogue: X [n, H] and W [V, H], both bf16.
+"""The head's matmul with the target shift as its epilogue: X [n, H] and W [V, H], both bf16.
 
     E = exp(u - u[y]) off the target,  u = transform(X W^T + b)
 
 The target's logit is known beforehand, so a tile needs nothing from its neighbours. E goes from
 the fp32 accumulator to memory as bf16: no logit is rounded, and nothing reads the n x V matrix
-again before the backward products. Each tile also leaves three partial results a row, which a
+again before the backward matmuls. Each tile also leaves three partial results a row, which a
 small second kernel sums. A row that overflowed is shifted by its maximum, and both kernels run
 again with no host sync; the tiles that hold no such row return at once.
 """
@@ -15,7 +15,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from rlkern.kernels.head.contract import Form, Tile, Transform
+from rlkern.kernels.head.contract import Form, Transform
+from rlkern.kernels.head.routes import Tile
 from rlkern.kernels.head.triton_rows import FLOOR, bits, finish, store_stats, store_target
 from rlkern.kernels.triton_launch import interpreted, launch
 from rlkern.kernels.triton_math import LOG2E, softcap
@@ -129,8 +130,8 @@ def _tile(
     rest, weighted = tl.zeros((BM,), tl.float32), tl.zeros((BM,), tl.float32)
     top = tl.full((BM,), float("-inf"), tl.float32)
     for i in tl.static_range(4):
-        own = _exponentiate(parts[i], rows, column + i * (BN // 4), head, CAPPED, FORM)
-        rest, weighted, top = rest + own[0], weighted + own[1], tl.maximum(top, own[2])
+        sums = _exponentiate(parts[i], rows, column + i * (BN // 4), head, CAPPED, FORM)
+        rest, weighted, top = rest + sums[0], weighted + sums[1], tl.maximum(top, sums[2])
     tiles = tl.cdiv(vocab, BN)
     at = partials + rows.to(tl.int64) * 3 * tiles + tile
     tl.store(at, rest, mask=rows < count)
@@ -139,7 +140,7 @@ def _tile(
 
 
 @triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["targets"])
-def product_kernel(
+def matmul_kernel(
     targets: tl.tensor,
     hidden: tl.tensor,
     weight: tl.tensor,
@@ -258,7 +259,7 @@ def score(
     form: Form,
     tile: Tile,
 ) -> Tensor:
-    """`products.project` and `RowKernels.score` in one. Rows of `out` are padded to 64 columns.
+    """`matmuls.project` and `RowKernels.score` in one. Rows of `out` are padded to 64 columns.
 
     The inputs are contiguous and 16-byte aligned, and H is a multiple of 8. `out` is bf16 for
     the factored form, and may be fp16 for logits.
@@ -276,7 +277,7 @@ def score(
     shared = {"CAPPED": bool(transform.inner), "FORM": form}
     for only in (None, again):
         launch(
-            product_kernel,
+            matmul_kernel,
             triton.cdiv(count, tile.rows)
             * triton.cdiv(tiles, 1 if only is None else REPEATS.value),
             *(targets, *operands, bias, shifts, only, out, out.stride(0), partials),

@@ -13,13 +13,12 @@ import triton.language as tl
 from torch import Tensor
 
 from rlkern.kernels.head.contract import Transform, row_layout
-from rlkern.kernels.triton_launch import launch
+from rlkern.kernels.triton_launch import REGISTERS, launch
 from rlkern.kernels.triton_math import LN2, LOG2E, expm1, log1p, softcap
 
 FLOOR = tl.constexpr(-1000.0)  # exp2 of this is 0, and it stays finite in products
 GAP = tl.constexpr(44.0)
-# With no cap of its own, the assembler spills a few registers to fit one more block.
-TILE = {"BLOCK": 4096, "num_warps": 8, "maxnreg": 128}
+TILE = {"BLOCK": 4096, "num_warps": 8, "maxnreg": REGISTERS}
 
 
 @triton.jit
@@ -103,10 +102,10 @@ def finish(
     rest: tl.tensor, weighted: tl.tensor, gap: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """Log-prob, entropy, total and mean, from the sums and the target's own exponent in nats."""
-    own = tl.exp(gap)
-    total = rest + own
+    at_target = tl.exp(gap)
+    total = rest + at_target
     log_total = tl.where(gap == 0, log1p(rest), tl.log(total))
-    mean = (weighted * LN2 + own * tl.maximum(gap, FLOOR)) / total
+    mean = (weighted * LN2 + at_target * tl.maximum(gap, FLOOR)) / total
     return gap - log_total, tl.where(log_total < mean, 0.0, log_total - mean), total, mean
 
 
@@ -235,15 +234,15 @@ def gradient_kernel(
         logprob, shift, total, mean = tl.load(at), tl.load(at + 2), tl.load(at + 3), tl.load(at + 4)
         g, h = tl.load(logprob_grad + index) * gain, tl.load(entropy_grad + index) * gain
         constant, linear = (h * mean - g) / total, -h * LN2 / total
-        own_level, own_slope = softcap(tl.load(picked + index), inner, CAPPED)
-        gap = bits(own_level, shift, outer) * LN2
-        own = own_slope * (-g * expm1(logprob) - h * tl.exp(logprob) * (gap - mean))
+        target_level, target_slope = softcap(tl.load(picked + index), inner, CAPPED)
+        gap = bits(target_level, shift, outer) * LN2
+        at_target = target_slope * (-g * expm1(logprob) - h * tl.exp(logprob) * (gap - mean))
         block = 0
         while block * BLOCK < vocab:
             level, slope = softcap(_load(row, block, vocab, BLOCK), inner, CAPPED)
             exponent = bits(level, shift, outer)
             grad = tl.exp2(exponent) * (constant + linear * exponent) * slope
-            grad = tl.where(_columns(block, BLOCK) == target.to(tl.int32), own, grad)
+            grad = tl.where(_columns(block, BLOCK) == target.to(tl.int32), at_target, grad)
             _store(out_row, block, vocab, grad, BLOCK)
             block += 1
 

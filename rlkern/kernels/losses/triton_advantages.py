@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rlkern.kernels.triton_launch import launch
+from rlkern.kernels.triton_launch import REGISTERS, launch
 from rlkern.objectives.advantages import STD_EPSILON, Shaping
 
 
@@ -74,7 +74,7 @@ def advantages_kernel(
 ) -> None:
     index = tl.program_id(0)
     group = tl.load(group_ids + index)
-    size, rate, own, centred, squares = 0.0, 0.0, 0.0, 0.0, 0.0
+    size, rate, row_reward, centred, squares = 0.0, 0.0, 0.0, 0.0, 0.0
     # Four scans: size and pass rate, this rollout's reward, the mean, the variance.
     for scan in tl.static_range(4):
         total = 0.0
@@ -93,22 +93,22 @@ def advantages_kernel(
                 if scan == 1:
                     term = tl.where(at == index, reward, 0.0)
                 elif scan == 2:
-                    term = own - reward  # exactly 0 when all are equal; r - mean(r) is not
+                    term = row_reward - reward  # exactly 0 when all are equal; r - mean(r) is not
                 else:
-                    term = (reward - own + centred) * (reward - own + centred)
+                    term = (reward - row_reward + centred) * (reward - row_reward + centred)
                 total += tl.sum(tl.where(member, term, 0.0), 0)
             start += BLOCK
         if scan == 0:
             rate = total / size
         elif scan == 1:
-            own = total
+            row_reward = total
         elif scan == 2:
             centred = total / size
         else:
             squares = total
     if BY_STD:
         centred /= tl.sqrt(squares / tl.maximum(size - 1.0, 1.0)) + epsilon
-    tl.store(out + index, own)
+    tl.store(out + index, row_reward)
     tl.store(out + count + index, centred)
 
 
@@ -120,6 +120,7 @@ def _run(
     numbers = map(float, (shaping.min_length, shaping.max_length, shaping.alpha, STD_EPSILON))
     # Without contraction, every scan rounds a reward the same way, so equal ones cancel exactly.
     options = {"BY_STD": by_std, "BLOCK": 512, "num_warps": 4, "enable_fp_fusion": False}
+    options["maxnreg"] = REGISTERS
     launch(advantages_kernel, count, *inputs, out, count, *numbers, **options)
     return out[0], out[1]
 

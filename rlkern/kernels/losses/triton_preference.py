@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rlkern.kernels.triton_launch import WithDerivative, launch
+from rlkern.kernels.triton_launch import REGISTERS, WithDerivative, launch
 from rlkern.kernels.triton_math import log1p
 from rlkern.objectives import preference
 
@@ -156,6 +156,7 @@ def pair_terms(
         NORMALIZE=bool(settings.length_normalize),
         REF_PER_TOKEN=batch.ref_logprobs.dim() == 2,
         BLOCK=512,
+        maxnreg=REGISTERS,
     )
     loss = WithDerivative.apply(logprobs, out[0, :, None], derivative)
     return preference.PairTerms(loss[:, 0], out[1:])

@@ -1,4 +1,4 @@
-"""Products with a few gathered rows, in PyTorch. `triton.py` gives the formulas."""
+"""Matmuls with a few gathered rows, in PyTorch. `triton.py` gives the formulas."""
 
 import torch
 from torch import Tensor

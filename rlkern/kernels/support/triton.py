@@ -1,4 +1,4 @@
-"""Products with a few gathered rows, for a softmax over each token's K supported ids.
+"""Matmuls with a few gathered rows, for a softmax over each token's K supported ids.
 
     dots      out[n, k] = X[n] . W[ids[n, k]]                       reads N K H values of W
     bag_sums  out[b] = sum of c[j] * source[index[j]], j in bag b   reads H values an entry

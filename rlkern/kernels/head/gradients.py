@@ -1,28 +1,36 @@
-"""Sums of gradients over chunks."""
+"""The head's differentiable inputs, and the sums of their gradients over chunks."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from rlkern.head.arguments import Inputs
-from rlkern.kernels.head import Backend
+from rlkern.kernels import backends
 from rlkern.kernels.tensors import large_empty
 
 Needs = Sequence[bool]  # whether hidden, weight and bias need a gradient
 
 
+class Inputs(NamedTuple):
+    hidden: Tensor  # [N, H]
+    weight: Tensor
+    bias: Tensor | None
+
+
 class Gradients:
+    """A sum for each input that needs one. Until a chunk has `started` them, they are empty."""
+
     def __init__(
-        self, inputs: Inputs, needs: Needs, dtypes: Sequence[torch.dtype], backend: Backend
+        self, inputs: Inputs, needs: Needs, dtypes: Sequence[torch.dtype], backend: str
     ) -> None:
-        self.backend = backend
+        """`backend` is one of `backends.NAMES`."""
+        self.backend, self.started = backend, False
         self.dtypes = [None if tensor is None else tensor.dtype for tensor in inputs]
         self.hidden, self.weight, self.bias = (
             large_empty(tensor, tensor.shape, dtype) if tensor is not None and needed else None
             for tensor, needed, dtype in zip(inputs, needs, dtypes, strict=True)
         )
-        self.started = False
 
     def sums(self) -> list[Tensor | None]:
         sums = [self.hidden, self.weight, self.bias]
@@ -33,9 +41,18 @@ class Gradients:
 
         def finished(total: Tensor, dtype: torch.dtype) -> Tensor:
             out = total if total.dtype == dtype else large_empty(total, total.shape, dtype)
-            return out.copy_(total) if scale is None else self.backend.scale_into(total, scale, out)
+            return out.copy_(total) if scale is None else self._scale_into(total, scale, out)
 
         return [
             None if total is None or dtype is None else finished(total, dtype)
             for total, dtype in zip(self.sums(), self.dtypes, strict=True)
         ]
+
+    def _scale_into(self, total: Tensor, scale: Tensor, out: Tensor) -> Tensor:
+        if self.backend in backends.TRITON:
+            from rlkern.kernels.head.triton_scaling import scale_into
+
+            return scale_into(total, scale, out)
+        if total.is_cpu:  # there, a mixed `out=` makes a temporary
+            return out.copy_(total.mul_(scale))
+        return torch.mul(total, scale, out=out)

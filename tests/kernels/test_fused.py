@@ -1,8 +1,7 @@
-"""The Triton product with the target-shift epilogue."""
+"""The Triton matmul with the target-shift epilogue."""
 
 import json
 import math
-from functools import partial
 
 import pytest
 import torch
@@ -10,7 +9,7 @@ import torch
 import rlkern
 from benchmarks import routes as route_benchmark
 from rlkern.cli.bench.cases import Case
-from rlkern.kernels import backends, head
+from rlkern.kernels import backends
 from rlkern.kernels.head import routes
 from tests import oracle
 from tests.oracle import Watch, batch, budget, doubles, with_grads
@@ -65,7 +64,7 @@ def test_many_tiles_with_one_overflowing_row(loads):
 @pytest.mark.parametrize("tile", routes.CANDIDATE_TILES, ids=lambda tile: str(list(tile)))
 def test_each_candidate_tile(tile, monkeypatch):
     """Several tiles each way, with a row that overflows."""
-    monkeypatch.setattr(head, "_load", partial(head._load, tile=tile))
+    monkeypatch.setattr(routes, "DEFAULT_TILE", tile)
     hidden, weight, targets, _ = batch(1, 130, 136, 300, torch.bfloat16)
     hidden.data[0, -1] *= 100
     leaves, exact = [hidden, weight], doubles(hidden, weight)
@@ -79,7 +78,7 @@ def test_each_candidate_tile(tile, monkeypatch):
     oracle.assert_near(ours[1:], truth[1:], 2**-7)
 
 
-def test_forward_has_no_library_product_and_the_same_bits_in_every_form():
+def test_forward_has_no_library_matmul_and_the_same_bits_in_every_form():
     hidden, weight, targets, mask = batch(dtype=torch.bfloat16)
     options = {"mask": mask, "memory_budget": budget(7, weight, 2), **FUSED}
     with Watch() as watch:
@@ -127,7 +126,7 @@ def test_the_sweep_gives_a_table_that_routes(tmp_path, monkeypatch):
 
     def fused(card, width, dtype=torch.bfloat16):
         monkeypatch.setattr(backends, "card", lambda device: (card, True))
-        return head.select("auto", torch.device("cuda"), dtype, width).product is not None
+        return routes.choose("auto", torch.device("cuda"), dtype, width).tile is not None
 
     assert fused("Card", 2048)
     assert not (
