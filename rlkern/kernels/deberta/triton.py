@@ -80,7 +80,11 @@ def attention_kernel(
         to_key = _rows(position_keys + table, REACH + distance, DEPTH, near, DEPTH, BD)
         scores = tl.gather(_dot(query, tl.trans(to_key), UPCAST), step, 1)
         to_query = _rows(position_queries + table, REACH - distance, DEPTH, near, DEPTH, BD)
-        scores += tl.gather(_dot(to_query, tl.trans(key), UPCAST), step, 0)
+        if key.dtype == tl.float32:  # the taller operand on the left would spill registers
+            from_keys = tl.trans(_dot(key, tl.trans(to_query), UPCAST))
+        else:
+            from_keys = _dot(to_query, tl.trans(key), UPCAST)
+        scores += tl.gather(from_keys, step, 0)
         scores += _dot(query, tl.trans(key), UPCAST)
         scores = tl.where((keys < length)[None, :], scores * LOG2E, float("-inf"))
         new_top = tl.maximum(top, tl.max(scores, 1))
