@@ -1,13 +1,17 @@
-"""`rlkern doctor`: which back ends work here, and why the others do not."""
+"""`rlkern doctor`: which back ends work here in each dtype, and why the others do not."""
 
 import sys
 from dataclasses import dataclass
 from importlib.util import find_spec
+from typing import Any
 
 import torch
 
 from rlkern.kernels import backends
 from rlkern.ops import linear_logprobs
+
+# The largest error that passes, relative to float64.
+_TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 2e-2, torch.float16: 4e-3}
 
 
 @dataclass(frozen=True)
@@ -26,7 +30,8 @@ def _error(name: str, device: torch.device, dtype: torch.dtype) -> float:
         if exact:
             logprobs = (hidden @ weight.T).log_softmax(1).gather(1, targets[:, None])[:, 0]
         else:
-            logprobs = linear_logprobs(hidden, weight, targets, backend=name).logprobs
+            options: dict[str, Any] = {"memory_budget": 1 << 14, "backend": name}  # several chunks
+            logprobs = linear_logprobs(hidden, weight, targets, **options).logprobs
         results.append([logprobs.detach(), *torch.autograd.grad(logprobs.sum(), [hidden, weight])])
     errors = [(ours - exact).norm() / exact.norm() for ours, exact in zip(*results, strict=True)]
     return torch.stack(errors).max().item()
@@ -41,20 +46,29 @@ def _without_gpu(name: str) -> str:
     return f"torch sees no GPU{missing}"
 
 
+def _check(name: str, device: torch.device, dtype: torch.dtype) -> tuple[bool, str]:
+    """Whether the back end is right in this dtype, and what to print for it."""
+    label = str(dtype).removeprefix("torch.")
+    try:
+        error = _error(name, device, dtype)
+    except Exception as failure:  # a compiler's or a driver's, and the other checks still matter
+        return False, f"{label} FAILS ({type(failure).__name__}: {' '.join(str(failure).split())})"
+    passed = error < _TOLERANCES[dtype]
+    return passed, f"{label} error {error:.1e}{'' if passed else ' IS TOO LARGE'}"
+
+
 def main(config: Config) -> None:
     gpu = torch.cuda.is_available()
     print(f"torch {torch.__version__}; GPU: {torch.cuda.get_device_name() if gpu else 'none'}")
     failed = False
     for name in backends.NAMES:
         device = torch.device("cuda" if gpu and name != "cpu" else "cpu")
-        dtype = torch.bfloat16 if name == "triton-product" else torch.float32
-        found = backends.obstacle(name, device, dtype)
-        if found:
+        dtypes = [torch.bfloat16] if name == "triton-product" else list(_TOLERANCES)
+        if reason := backends.obstacle(name, device, dtypes[0]):
             no_gpu = not gpu and name != "cpu"
-            print(f"{name:15}off: {_without_gpu(name) if no_gpu else found}")
+            print(f"{name:15}off: {_without_gpu(name) if no_gpu else reason}")
             continue
-        error = _error(name, device, dtype)
-        passed = error < (1e-4 if dtype == torch.float32 else 2e-2)
-        failed |= not passed
-        print(f"{name:15}{'live' if passed else 'WRONG'} on {device}: error {error:.1e} in {dtype}")
+        passed, reports = zip(*(_check(name, device, dtype) for dtype in dtypes), strict=True)
+        failed |= not all(passed)
+        print(f"{name:15}{'live' if all(passed) else 'WRONG'} on {device}: {', '.join(reports)}")
     sys.exit(int(failed))

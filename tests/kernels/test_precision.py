@@ -2,8 +2,14 @@
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 
 import rlkern
+from rlkern.kernels.head import matmuls as head_matmuls
+from rlkern.kernels.head import reference
+from rlkern.kernels.head.contract import Transform
+from rlkern.kernels.head.gradients import Inputs
+from rlkern.kernels.head.library import LibraryHead
 from tests import oracle
 from tests.oracle import batch, budget, doubles, error, with_grads
 
@@ -110,3 +116,39 @@ def test_identical_bits_on_every_run(backend):
         out = rlkern.grpo_loss(hidden, weight, targets, None, torch.ones(1), **options)
         results.append([out.logprobs, *with_grads(out.loss, [hidden, weight])])
     assert all(all(map(torch.equal, result, results[0])) for result in results)
+
+
+@pytest.mark.parametrize("rows", [5, 100])
+def test_a_frozen_heads_entropy_has_the_same_bits_without_gradient(backend, rows):
+    """Confident wrong predictions, whose entropy is a small difference of large terms."""
+    hidden, weight, targets, mask = batch(spread=10)
+    options = {"mask": mask, "entropy": True, "memory_budget": budget(rows, weight)}
+    tracked, plain = (
+        rlkern.linear_logprobs(given, weight.detach(), targets, backend=backend, **options)
+        for given in (hidden, hidden.detach())
+    )
+    assert all(map(torch.equal, tracked, plain))
+    exact = doubles(hidden, weight)
+    truth = with_grads(oracle.scores(*exact, targets, mask)[0].sum(), exact[:1])
+    oracle.assert_near(with_grads(tracked.logprobs.sum(), [hidden]), truth)
+
+
+@pytest.mark.skipif(not torch.version.cuda, reason="fake GPU tensors need torch's CUDA build")
+@pytest.mark.parametrize(("capability", "mixed"), [((7, 5), False), ((8, 0), True)])
+def test_bf16_is_summed_into_fp32_only_on_cards_where_torch_allows_it(
+    monkeypatch, capability, mixed
+):
+    """On fake tensors. Below sm_80, such as on a T4, torch refuses `out_dtype` for bf16."""
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    monkeypatch.setattr(head_matmuls, "_multiplies_bf16", head_matmuls._multiplies_bf16.__wrapped__)
+    asked = []
+    for name in ("mm", "addmm"):
+        monkeypatch.setattr(torch, name, lambda *_, out, **more: asked.append(more) or out)
+    with FakeTensorMode(), torch.device("cuda"):
+        hidden, weight = (torch.empty(size, 16, dtype=torch.bfloat16) for size in (9, 128))
+        inputs, plain = Inputs(hidden, weight, None), Transform(0.0, 1.0)
+        kernel = LibraryHead(inputs, torch.bfloat16, plain, reference)
+        block = torch.empty(9, 128, dtype=kernel.dtype)
+        head_matmuls.project_back(block, kernel.weight, torch.empty(9, 16))
+    assert kernel.weight.dtype == torch.bfloat16  # no second copy of the head
+    assert ["out_dtype" in more for more in asked] == [mixed]

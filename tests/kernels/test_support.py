@@ -114,3 +114,16 @@ def test_bad_support(backend, ids, message):
         rlkern.linear_logprobs(
             hidden, weight, targets * 0, support=torch.tensor(ids).expand(4, 7, 2), backend=backend
         )
+
+
+def test_a_support_on_logits_that_exist(backend):
+    hidden, weight, targets, mask = batch()
+    support, exact = random_support(targets, len(weight), 6), doubles(hidden, weight)
+    logits = (hidden @ weight.T).where(mask[..., None], math.nan)
+    options = {"mask": mask, "support": support, "temperature": 0.7, "backend": backend}
+    ours = rlkern.token_logprobs(logits, targets, entropy=True, **options)
+    entropy = oracle.scores(*exact, targets, mask, temperature=0.7)[1]
+    truth = plain(*exact, targets, mask, support) + entropy
+    assert_near(with_grads(sum(ours).sum(), [hidden, weight]), with_grads(truth.sum(), exact))
+    with pytest.raises(ValueError, match="must be in its row of support"):
+        rlkern.token_logprobs(logits, targets, **options | {"support": support * 0 - 1})
