@@ -206,8 +206,8 @@ def patch(
     _check_seam(kind)
     if t2t is not False and kind.__name__ != "GRPOTrainer":
         raise InputError(f"t2t needs a GRPOTrainer, not a {kind.__name__}")
-    if t2t is not False and not hasattr(trainer, "_calculate_rewards"):
-        raise _moved("GRPOTrainer has no _calculate_rewards")
+    if t2t is not False and not {"_generate", "_calculate_rewards"} <= set(dir(trainer)):
+        raise _moved("GRPOTrainer has no _generate or no _calculate_rewards")
     options = {
         "temperature": trainer.temperature
         if kind.__name__ in ("GRPOTrainer", "RLOOTrainer")
@@ -222,8 +222,8 @@ def patch(
     handle = Patch()
     try:
         if t2t is not False:
-            shaping = shaped_rewards(trainer, **({} if t2t is True else t2t))
-            handle.replace(trainer, "_calculate_rewards", shaping)
+            for name, method in shaped_rewards(trainer, **({} if t2t is True else t2t)).items():
+                handle.replace(trainer, name, method)
         _patch_model(handle, trainer.model, summaries or None, entropy=True, **options)
         if trainer.ref_model is not None:
             _patch_model(

@@ -48,11 +48,11 @@ def model(tmp_path_factory):
     return tiny.saved(tmp_path_factory.mktemp("model"))
 
 
-def logs(own):
+def logs(subject):
     # Off the reference from the first step, or rounding would decide its tied accuracies.
-    own.model.get_input_embeddings().weight.data.add_(0.01)
-    own.train()
-    rows = [row for row in own.state.log_history if "loss" in row]
+    subject.model.get_input_embeddings().weight.data.add_(0.01)
+    subject.train()
+    rows = [row for row in subject.state.log_history if "loss" in row]
     return [{name: value for name, value in row.items() if "time" not in name} for row in rows]
 
 
@@ -94,61 +94,95 @@ def fused_call(model, **extra):
 
 @pytest.mark.parametrize("fusable", [True, False])
 def test_a_support_matches(model, tmp_path, fusable):
-    own, support = (
+    subject, support = (
         trainer("GRPO", model, tmp_path),
         torch.tensor([[[3, -1], [4, 9], [8, 5], [6, -1]]]),
     )
-    expected = fused_call(own.model, support_ids=support)
-    rlkern.patch(own)
+    expected = fused_call(subject.model, support_ids=support)
+    rlkern.patch(subject)
     if not fusable:
-        own.model.lm_head.register_forward_hook(lambda module, args, out: out + 1)
+        subject.model.lm_head.register_forward_hook(lambda module, args, out: out + 1)
         with pytest.warns(UserWarning, match="full logits"):
-            fused_call(own.model)
-    torch.testing.assert_close(dict(fused_call(own.model, support_ids=support)), dict(expected))
+            fused_call(subject.model)
+    torch.testing.assert_close(dict(fused_call(subject.model, support_ids=support)), dict(expected))
 
 
 def test_undo_and_deep_copies(model, tmp_path):
-    own = trainer("DPO", model, tmp_path)
-    stock, handle = own.model.forward, rlkern.patch(own)
+    subject = trainer("DPO", model, tmp_path)
+    stock, handle = subject.model.forward, rlkern.patch(subject)
     with pytest.raises(ValueError, match="already patched"):
-        rlkern.patch(own)
-    other = copy.deepcopy(own.model)
+        rlkern.patch(subject)
+    other = copy.deepcopy(subject.model)
     other.lm_head.weight.data.zero_()
     assert fused_call(other).loss.item() == pytest.approx(math.log(16))
     assert not other(torch.tensor([[3]])).logits.any()
     handle.undo()
-    assert own.model.forward is stock
-    rlkern.patch(own).undo()
+    assert subject.model.forward is stock
+    rlkern.patch(subject).undo()
 
 
 def test_undo_after_mixed_precision_training(model, tmp_path, monkeypatch):
     monkeypatch.setattr(os, "environ", os.environ.copy())  # the config sets accelerate's precision
-    own = trainer("DPO", model, tmp_path, bf16=True)
-    with rlkern.patch(own):
-        own.train()
-        patched = fused_call(own.model)
-    stock = fused_call(own.model)
+    subject = trainer("DPO", model, tmp_path, bf16=True)
+    with rlkern.patch(subject):
+        subject.train()
+        patched = fused_call(subject.model)
+    stock = fused_call(subject.model)
     monkeypatch.setattr(trl.trainer.utils, "_ChunkedLogProbFunction", None)
-    with pytest.raises(AttributeError, match="apply"):  # TRL's own head is back
-        fused_call(own.model)
+    with pytest.raises(AttributeError, match="apply"):  # TRL's subject head is back
+        fused_call(subject.model)
     torch.testing.assert_close(patched.log_probs, stock.log_probs, rtol=2**-6, atol=0)
 
 
 def test_a_moved_seam_or_another_trainer_is_refused(model, tmp_path, monkeypatch):
-    own = trainer("KTO", model, tmp_path)
+    subject = trainer("KTO", model, tmp_path)
     with pytest.raises(TypeError, match="GRPOTrainer"):
         rlkern.patch(object())
     with pytest.raises(ValueError, match="t2t needs a GRPOTrainer"):
-        rlkern.patch(own, t2t=True)
+        rlkern.patch(subject, t2t=True)
     monkeypatch.delattr(trl.trainer.utils, "FusedCausalLMOutput")
     with pytest.raises(RuntimeError, match=r"written for TRL 1\.21"):
-        rlkern.patch(own)
+        rlkern.patch(subject)
 
 
 def test_t2t_refuses_a_reward_that_is_not_binary(model, tmp_path):
-    rlkern.patch(own := trainer("GRPO", model, tmp_path), t2t=True)
+    rlkern.patch(subject := trainer("GRPO", model, tmp_path), t2t=True)
     with pytest.raises(ValueError, match="'words' to be 0, 1 or None"):
-        own.train()
+        subject.train()
+
+
+# Each row: its ids, 0 for tool output, the reward, the model's tokens and whether it finished.
+# The budget is 8 tokens, 2 is the end token and 0 is padding.
+EPISODES = {
+    "stop strings": [
+        ([5, 6], None, 1, 2, True),
+        ([5, 6, 7, 0, 0, 0, 0, 0], None, 1, 3, True),
+        ([6] * 5, None, 0, 5, True),
+        ([5] * 8, None, 1, 8, False),
+    ],
+    "tool output": [
+        ([5, 6, 6, 6, 6, 6, 7, 2], [1, 0, 0, 0, 0, 0, 1, 1], 1, 3, True),
+        ([5, *[6] * 20, 7], [1, *[0] * 20, 1], 1, 2, True),
+        ([6, 6, 7, 7], [1, 1, 0, 0], 0, 2, True),
+        ([5, 6, 6, 6, 6, 6, 7, 7], [1, 0, 0, 0, 0, 0, 1, 1], 1, 3, False),
+    ],
+}
+
+
+@pytest.mark.parametrize("rows", EPISODES.values(), ids=EPISODES)
+def test_t2t_counts_the_models_tokens_however_it_stopped(model, tmp_path, rows):
+    ids, masks, raw, *_ = map(list, zip(*rows, strict=True))
+    grpo = trainer("GRPO", model, tmp_path, lambda **_: raw, max_steps=1)
+    grpo._tokenizer.pad_token = "<pad>"
+    output = {"prompt_ids": [[8]] * 4, "completion_ids": ids, "logprobs": None}
+    grpo.rollout_func = lambda *_: output | ({"env_mask": masks} if masks[0] else {})
+    rlkern.patch(grpo, t2t=True)
+    grpo.train()
+    expected = [
+        finished * (1 - 0.2 * length / 8 * 0.5 if right else 0.2 * length / 8 * 0.5)
+        for _, _, right, length, finished in rows
+    ]
+    assert list(grpo._logs["rewards"]["<lambda>"]) == pytest.approx(expected)
 
 
 def test_t2t_with_a_group_across_two_ranks(model, tmp_path):

@@ -62,16 +62,16 @@ def trainer(kind, model, folder, reward=words, peft_config=None, **options):
 
 if __name__ == "__main__":
     # One group of eight spans both ranks.
-    own = trainer("GRPO", sys.argv[1], sys.argv[2], has_three, num_generations=8, max_steps=3)
-    rlkern.patch(own, t2t={"alpha": 0.3})
-    shaped, rows = own._calculate_rewards, []
+    grpo = trainer("GRPO", sys.argv[1], sys.argv[2], has_three, num_generations=8, max_steps=3)
+    rlkern.patch(grpo, t2t={"alpha": 0.3})
+    shaped, rows = grpo._calculate_rewards, []
 
     def record(inputs, prompts, completions, ids):
         rewards = shaped(inputs, prompts, completions, ids)
         rows.append({"raw": has_three(completions), "ids": ids, "shaped": rewards[:, 0].tolist()})
         return rewards
 
-    own._calculate_rewards = record
-    own.train()
-    Path(sys.argv[2], f"rank{own.accelerator.process_index}.json").write_text(json.dumps(rows))
-    own.accelerator.end_training()
+    grpo._calculate_rewards = record
+    grpo.train()
+    Path(sys.argv[2], f"rank{grpo.accelerator.process_index}.json").write_text(json.dumps(rows))
+    grpo.accelerator.end_training()
