@@ -1,6 +1,7 @@
 """For verl: the T2T advantage estimator, a fused head and `compute_score` rewards."""
 
 from collections.abc import Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -9,6 +10,9 @@ from torch import Tensor, nn
 from rlkern.ops import linear_logprobs, t2t_advantages
 from rlkern.options import InputError
 from rlkern.rewards import math_correct, search_reward
+
+# verl hands its head only the weight. `verl_head` sets the rest for the length of a forward pass.
+HEAD_OPTIONS: ContextVar[Mapping[str, Any]] = ContextVar("head_options")
 
 
 def t2t_advantage(
@@ -56,9 +60,8 @@ class FusedLinearForPPO(nn.Module):
         input_ids: Tensor,
         temperature: float = 1.0,
     ) -> tuple[Tensor, Tensor | None]:
-        scores = linear_logprobs(
-            hidden_states, vocab_weights, input_ids, entropy=True, temperature=temperature
-        )
+        options = {"entropy": True, "temperature": temperature, **HEAD_OPTIONS.get({})}
+        scores = linear_logprobs(hidden_states, vocab_weights, input_ids, **options)
         return scores.logprobs, scores.entropy
 
 

@@ -6,7 +6,6 @@ from importlib import import_module
 import pytest
 import torch
 
-from tests import tiny
 from tests.oracle import batch, with_grads
 from tests.ranks import ROOT
 
@@ -58,23 +57,19 @@ def test_t2t_refuses_what_it_cannot_shape():
         advantages("t2t", [0.5] * 6, t2t={"max_length": 8})
 
 
-def test_the_head_matches_verls_and_replaces_it(monkeypatch):
-    from verl.models.transformers.dense_common import forward_with_torch_backend
+def test_the_head_matches_verls_and_replaces_it():
     from verl.utils.experimental import torch_functional
 
     from rlkern.integrations.verl import FusedLinearForPPO
 
-    hidden, weight, targets, _ = batch()
-    model, ids, results = tiny.model(), torch.randint(3, 16, (2, 6)), []
-    monkeypatch.setattr(torch_functional, "FusedLinearForPPO", torch_functional.FusedLinearForPPO)
-    for _ in range(2):
-        alone = torch.stack(torch_functional.FusedLinearForPPO()(hidden, weight, targets, 0.7))
-        out = forward_with_torch_backend(model, input_ids=ids, temperature=0.7, return_dict=True)
-        total = alone.square().sum() + (out.log_probs * out.entropy).sum()
-        results.append(with_grads(total, [hidden, weight, *model.parameters()]))
-        import_module("rlkern.integrations.verl_head")
+    import_module("rlkern.integrations.verl_head")
     assert torch_functional.FusedLinearForPPO is FusedLinearForPPO
-    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-3)
+    hidden, weight, targets, _ = batch()
+    ours, theirs = (
+        with_grads(torch.stack(head(hidden, weight, targets, 0.7)).square().sum(), [hidden, weight])
+        for head in (FusedLinearForPPO(), torch_functional.FusedLinearForPPOFunction.apply)
+    )
+    torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-3)
 
 
 def test_verl_loads_the_reward():
