@@ -16,7 +16,6 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 from rlkern.head.checks import is_sharded
 from rlkern.models import causal_lm, lora
 from rlkern.models.batching import device_budget
-from rlkern.models.decoders import check_decoding
 from rlkern.models.fsdp import Root, shard
 from rlkern.models.layers import add_liger, decoder_layers, fuse_norms
 from rlkern.models.lm_head import find_head, unsupported
@@ -109,7 +108,6 @@ class Policy(Network):
         config = model.config.get_text_config()
         self.max_positions = getattr(config, "max_position_embeddings", None)
         self._set_towers_aside()
-        check_decoding(self)
 
         add_liger(model, device) if tuning.liger else fuse_norms(model)
         if self._adds_lora:

@@ -1,82 +1,187 @@
-"""The built-in sampling engine.
+"""The built-in sampling engine: it loads the weights, and chooses and checks how to decode.
 
 It does not use `generate`, so a model's own generation config cannot change the settings.
 """
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from random import Random
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from rlkern.kernels import attention
+from rlkern.kernels.attention.reference import Attend
 from rlkern.kernels.graphs import Graphs
-from rlkern.models.decoders import PagedDecoder, PlainDecoder
-from rlkern.models.policy import Policy, bind
-from rlkern.options import DivergedError
-from rlkern.rollout.draw import draw
-from rlkern.rollout.sampler import Completion, Request, Sampling, decode
+from rlkern.kernels.tensors import autocast_dtype
+from rlkern.models.joining import Siblings, find_siblings, joined
+from rlkern.models.lm_head import unsupported
+from rlkern.models.mixers import Attention
+from rlkern.models.paged import PagedDecoder
+from rlkern.models.patching import replace_forward
+from rlkern.models.policy import bind
+from rlkern.rollout.agreement import disagreement, sample_turns
+from rlkern.rollout.sampler import Batched, Completion, Meter, Request, Sampling, Source, generate
+from rlkern.rollout.scheduler import BLOCK, Limits, Scheduler
+from rlkern.rollout.steps import Steps
+from rlkern.rollout.waves import Waves
+
+_CPU_CACHE_BYTES = 4 << 30  # not what is free, which would keep a run from resuming bit for bit
+_GPU_ROWS = 256
+_GPU_SHARE = 0.8  # of its free memory. The rest is for prefills, logits and reward models
+
+
+class Route(NamedTuple):
+    """One way to decode."""
+
+    name: str
+    attend: Attend | None  # None is padding and transformers' own cache
+    rows: int = 64  # at a time, unless the user or the memory says otherwise
+    burst: int = 1  # steps for each wait on the device. With more, a step draws inside its graph
+    fused: bool = False  # joined matmuls, and compiled layers if the policy has them
+
+
+def cache_bytes(device: torch.device) -> int:
+    """The memory that a round's cache may take."""
+    if device.type != "cuda":
+        return _CPU_CACHE_BYTES
+    stats = torch.cuda.memory_stats(device)
+    # The allocator can give back its cached blocks, but not the gaps in those that are in use.
+    cached = stats["reserved_bytes.all.current"] - stats["allocated_bytes.all.current"]
+    free = torch.cuda.mem_get_info(device)[0] + cached - stats["inactive_split_bytes.all.current"]
+    return int(_GPU_SHARE * free)
+
+
+def fit(decoder: PagedDecoder, route: Route, rows: int | None, memory: int) -> Limits:
+    """Divides `memory` between recurrent state and slots."""
+    row_bytes = 3 * decoder.state_bytes  # a running row's, and two that are kept for later turns
+    rows = rows or max(1, min(route.rows, memory // 2 // max(1, row_bytes)))
+    return Limits(rows, (memory - rows * row_bytes) // max(1, decoder.slot_bytes), route.burst)
+
+
+def _shape(layer: Attention) -> tuple[Any, ...]:
+    extras = layer.window or 0, layer.chunk or 0, layer.softcap or 0.0, layer.sinks
+    return layer.heads, layer.key_heads, layer.head_dim, *extras
+
+
+def _linear(kernel: Any, module: nn.Linear, x: Tensor) -> Tensor:
+    return kernel(x, module.weight, module.bias)
 
 
 class Engine:
-    """Samples from a replica of the policy. Between rollouts it holds no weights and no cache."""
+    """Samples from a replica of the policy, with continuous batching over a paged cache.
 
-    def __init__(self, policy: Policy) -> None:
-        self.policy, self.replica, self.graphs = policy, policy.replica(), Graphs(policy.device)
-        self.paged: PagedDecoder | None = None
-        linear = attention.select("auto", policy.device, policy.dtype).linear
-        for module in self.replica.model.modules():
-            if type(module) is nn.Linear:
-                module.forward = partial(lambda own, x: linear(x, own.weight, own.bias), module)  # type: ignore[method-assign]
+    It takes the first of its routes that agrees with the model's own forward pass on this device,
+    so every rank must build it together. Between rounds it holds no weights and no cache.
+    """
+
+    exact = True
+
+    def __init__(self, source: Source, rows: int | None = None) -> None:
+        self.source, self.rows, self.network = source, rows, source.replica()
+        self.meter, self._batch = Meter(), None
+        self._siblings: list[Siblings] = []
+        self._refusals: list[str] = []
+        with self._weights(), self._running():
+            self._dtype = autocast_dtype(self.network.head.linear.weight)
+            self._kernels = attention.select("auto", self.network.device, self._dtype)
+            if self._kernels.linear is not attention.reference.linear:
+                for module in self.network.model.modules():
+                    if type(module) is nn.Linear:
+                        replace_forward(module, partial(_linear, self._kernels.linear))
+            self.route = next(filter(self._passes, self._routes()), None)
+        if not self.route:
+            raise unsupported(self.network.model, f"it cannot be sampled ({self._refusals[-1]})")
+        self.path = "; ".join([f"rlkern's engine, with {self.route.name}", *self._refusals])
+        self.meter.reset()
 
     @contextmanager
     def loaded(self) -> Iterator[None]:
-        bind(self.replica.model, dict(self.policy.weights()))
-        self.paged = PagedDecoder(self.replica, self.graphs)
+        with self._weights(), self._round(self.source, self.route) as self._batch:
+            try:
+                yield
+            finally:
+                self._batch = None
+
+    def advance(
+        self, requests: Mapping[Hashable, Request], settings: Sampling
+    ) -> dict[Hashable, Completion]:
+        assert self._batch, "advance is called inside `loaded`"
+        with self._running():
+            return self._batch.advance(requests, settings)
+
+    def generate(self, requests: Sequence[Request], settings: Sampling) -> list[Completion]:
+        """One completion for each request, in order. No other row may be running."""
+        return generate(self, requests, settings)
+
+    def metrics(self) -> dict[str, float]:
+        return self.meter.read()
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        with torch.inference_mode(), self.source.autocast():
+            yield
+
+    @contextmanager
+    def _weights(self) -> Iterator[None]:
+        bind(self.network.model, dict(self.source.weights()))
         try:
             yield
         finally:
-            self.paged.close()
-            self.paged = None
-            bind(self.replica.model, None)
+            bind(self.network.model, None)
 
-    def generate(self, requests: Sequence[Request], settings: Sampling) -> list[Completion]:
-        assert self.paged, "generate is called inside `loaded`"
-        longest = max(len(request.prompt) + request.max_tokens for request in requests)
-        decoder = self.paged if self.paged.serves(longest) else PlainDecoder(self.replica)
-        sources = [Random(request.seed) for request in requests]
-        tokens: list[list[int]] = [[] for _ in requests]
-        logprobs: list[list[float]] = [[] for _ in requests]
-        stops: dict[int, str] = {}
-        rows = list(range(len(requests)))
-        with torch.inference_mode(), self.policy.autocast():
-            logits = decoder.start([r.prompt for r in requests], [r.max_tokens for r in requests])
-            while True:
-                drawn = draw(
-                    logits, settings.temperature, settings.top_p, [sources[r] for r in rows]
-                )
-                for row, token, logprob in zip(rows, *drawn, strict=True):
-                    if not math.isfinite(logprob):
-                        raise DivergedError("the model's logits are not finite")
-                    tokens[row].append(token)
-                    logprobs[row].append(logprob)
-                    if stop := self._stop(tokens[row], requests[row].max_tokens, settings.stop):
-                        stops[row] = stop
-                if not (rows := [row for row in rows if row not in stops]):
-                    break
-                logits = decoder.step(rows, [tokens[row][-1] for row in rows])
-        return [
-            Completion(tuple(tokens[i]), tuple(logprobs[i]), stops[i]) for i in range(len(tokens))
-        ]
+    def _routes(self) -> Iterator[Route]:
+        """The fastest first. On a GPU, the last paged one is what has run on an H100."""
+        if not (packed := self.network.packed):
+            self._refusals.append(f"no paged cache, because {self.network.why_plain}")
+        elif self._kernels.NAME == "Triton":
+            shapes = [_shape(layer) for layer in packed.layers if isinstance(layer, Attention)]
+            kind, kernel = "split", attention.split_kernel(self.network.device, self._dtype, shapes)
+            if isinstance(kernel, str):
+                self._refusals.append(f"no split attention, because {kernel}")
+                kind, kernel = "unsplit", self._kernels.attend
+            yield Route(f"{kind} attention and fused layers", kernel, _GPU_ROWS, BLOCK, fused=True)
+            yield Route(f"{kind} attention", kernel, _GPU_ROWS, BLOCK)
+            yield Route("unsplit attention, a step at a time", self._kernels.attend, _GPU_ROWS)
+        else:
+            yield Route(f"{self._kernels.NAME} attention", self._kernels.attend)
+        yield Route("padded batches", None)
 
-    def _stop(self, tokens: list[int], budget: int, texts: tuple[str, ...]) -> str | None:
-        if tokens[-1] in self.policy.eos_ids:
-            return "eos"
-        if texts:
-            tail = decode(self.policy, tokens[-max(len(text.encode()) for text in texts) :])
-            if any(text in tail for text in texts):
-                return "text"
-        return "length" if len(tokens) >= budget else None
+    def _passes(self, route: Route) -> bool:
+        self._graphs = Graphs(self.network.device)
+        endless: Any = SimpleNamespace(eos_ids=())
+        try:
+            if route.fused:
+                ids = torch.ones(1, 2, dtype=torch.long, device=self.network.device)
+                run = partial(self.network.model.base_model, input_ids=ids, use_cache=False)
+                self._siblings = find_siblings(self.network.model, run)
+            with self._round(endless, route) as batch:
+                sampled = sample_turns(partial(generate, batch, settings=Sampling()), self._dtype)
+            reason = disagreement(sampled, self.network, self._dtype)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # a model's code, Triton and the compiler raise all kinds
+            reason = (
+                f"it failed ({type(error).__name__}: {str(error).strip().partition(chr(10))[0]})"
+            )
+        if reason:
+            self._refusals.append(f"no {route.name}, because {reason}")
+        return not reason
+
+    @contextmanager
+    def _round(self, source: Source, route: Route) -> Iterator[Scheduler | Batched]:
+        if route.attend is None:
+            yield Batched(Waves(source, self.network), self.rows, route.name, self.meter)
+            return
+        with joined(self._siblings if route.fused else []):
+            with self._running():
+                decoder = PagedDecoder(self.network, route.attend)
+            limits = fit(decoder, route, self.rows, cache_bytes(self.network.device))
+            steps = Steps(decoder, self._graphs, draws_in_graph=route.burst > 1)
+            scheduler = Scheduler(source, steps, limits, self.meter)
+            try:
+                yield scheduler
+            finally:
+                scheduler.close()

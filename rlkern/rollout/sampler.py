@@ -1,11 +1,14 @@
 """The sampler interface, and how a sampler is chosen."""
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
+from torch import Tensor
+
+from rlkern.models.network import Network
 from rlkern.models.prefixes import Tokens
 from rlkern.options import InputError, check_count, check_number, imported
 
@@ -46,6 +49,25 @@ class Completion(NamedTuple):
     stop: str  # "eos", "text" or "length"
 
 
+class Source(Protocol):
+    """What the built-in engine needs of a `Policy`. Another owner of a model can supply it too."""
+
+    @property
+    def tokenizer(self) -> Any:
+        """Only for stop texts, through `decode`."""
+
+    @property
+    def eos_ids(self) -> Collection[int]: ...
+
+    def replica(self) -> Network:
+        """A copy of the model with no weights, which the engine may change."""
+
+    def weights(self) -> Iterable[tuple[str, Tensor]]:
+        """Each parameter of the replica, whole. The engine only reads them."""
+
+    def autocast(self) -> AbstractContextManager[Any]: ...
+
+
 class Sampler(Protocol):
     """Turns requests into completions, in one running batch that rows join and leave."""
 
@@ -70,7 +92,7 @@ class Sampler(Protocol):
         """Figures for the log, since the last call."""
 
 
-def generate(sampler: Sampler, requests: Sequence[Request], settings: Sampling) -> list[Completion]:
+def generate(sampler: Any, requests: Sequence[Request], settings: Sampling) -> list[Completion]:
     """One completion for each request, in order. No other row may be running."""
     ended = sampler.advance(dict(enumerate(requests)), settings)
     while len(ended) < len(requests):
@@ -88,6 +110,7 @@ class Meter:
         self.seconds = 0.0
         self.tokens = 0
         self.places = 0  # the tokens that a full batch would have given in the same steps
+        self.dropped = 0  # rows that lost their place in a full cache
 
     @contextmanager
     def timing(self) -> Iterator[None]:
@@ -102,6 +125,7 @@ class Meter:
         if self.tokens:
             found["sampling/tokens_per_second"] = self.tokens / self.seconds
             found["sampling/batch_fill"] = self.tokens / self.places
+            found["sampling/dropped_rows"] = self.dropped
         self.reset()
         return found
 
@@ -109,8 +133,10 @@ class Meter:
 class Batched:
     """A `Sampler` from a user's object with `loaded` and `generate`, which gets whole batches."""
 
-    def __init__(self, engine: Any, rows: int | None, name: str) -> None:
-        self.engine, self.rows, self.meter = engine, rows or _BATCH_ROWS, Meter()
+    def __init__(
+        self, engine: Any, rows: int | None, name: str, meter: Meter | None = None
+    ) -> None:
+        self.engine, self.rows, self.meter = engine, rows or _BATCH_ROWS, meter or Meter()
         self.path = f"{name}, in batches of {self.rows}"
         self.exact = getattr(engine, "exact", True)
         self.waiting: dict[Hashable, tuple[Request, Sampling]] = {}
@@ -157,9 +183,10 @@ def make_sampler(name: str | None, policy: "Policy", rows: int | None) -> Sample
     if name is None:
         from rlkern.rollout.local import Engine
 
-        return Batched(Engine(policy), rows, "the built-in engine")
-    return Batched(imported("sampler", name)(policy), rows, name)
+        return Engine(policy, rows)
+    engine = imported("sampler", name)(policy)
+    return engine if hasattr(engine, "advance") else Batched(engine, rows, name)
 
 
-def decode(policy: "Policy", tokens: Sequence[int]) -> str:
+def decode(policy: Source, tokens: Sequence[int]) -> str:
     return policy.tokenizer.decode(tokens, skip_special_tokens=True)

@@ -9,6 +9,7 @@ from torch import Tensor
 from rlkern.kernels.attention import reference
 from rlkern.kernels.attention.reference import KeyValues, Rows, Scoring
 
+NAME = "C++"
 extension: Any = import_module("rlkern._cpu")
 _FEW_ROWS = 128  # from here on, the library's matmul repays its repacking of the weights
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 __all__ = ["Attend", "KeyValues", "Rows", "Scoring", "attend", "linear"]
+NAME = "PyTorch"
 
 
 class KeyValues(NamedTuple):

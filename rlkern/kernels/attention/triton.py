@@ -13,6 +13,7 @@ from rlkern.kernels.attention.reference import KeyValues, Rows, Scoring, linear
 from rlkern.kernels.triton_launch import interpreted, launch
 
 __all__ = ["attend", "linear"]
+NAME = "Triton"
 
 
 @triton.jit

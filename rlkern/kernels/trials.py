@@ -1,0 +1,74 @@
+"""Lets a kernel prove itself on the user's device before it becomes a default.
+
+A trial runs in a child process with a deadline, because an illegal address ruins a CUDA context
+and a kernel can hang. Its answer is cached for the card, the libraries and the kernel's source.
+"""
+
+import hashlib
+import inspect
+import json
+import os
+import pkgutil
+import subprocess
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+
+
+class TrialError(RuntimeError):
+    """A trial gave no answer. That is not cached, since the cause may pass."""
+
+
+def run_trial(
+    function: Callable[..., Any], device: torch.device, *arguments: Any, seconds: float = 120
+) -> Any:
+    """`function(device, *arguments)`, where the arguments and the result are JSON.
+
+    It runs again when any Python file in the function's folder has changed.
+    """
+    name = f"{function.__module__}:{function.__name__}"
+    files = sorted(Path(inspect.getfile(function)).parent.glob("*.py"))
+    card = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+    libraries = torch.__version__, version("triton"), _driver()
+    key = repr((name, arguments, card, libraries, [file.read_bytes() for file in files]))
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "rlkern")
+    answer = folder / "trials" / f"{hashlib.sha256(key.encode()).hexdigest()}.json"
+    with suppress(OSError, ValueError):
+        return json.loads(answer.read_text())
+    try:
+        child = subprocess.run(
+            [sys.executable, "-P", "-m", __name__, name, str(device), json.dumps(arguments)],
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+            capture_output=True,
+            text=True,
+            timeout=seconds,
+        )
+    except subprocess.TimeoutExpired:
+        raise TrialError(f"its trial did not end in {seconds:g} s") from None
+    if child.returncode:
+        errors = [line for line in child.stderr.splitlines() if "Error" in line]
+        cause = errors[-1] if errors else f"exit status {child.returncode}"
+        raise TrialError(f"its trial failed ({cause.strip()[:200]})")
+    result = child.stdout.splitlines()[-1]
+    with suppress(OSError):  # such as a home folder that is read-only
+        answer.parent.mkdir(parents=True, exist_ok=True)
+        answer.write_text(result)
+    return json.loads(result)
+
+
+def _driver() -> str:
+    with suppress(OSError):
+        return Path("/proc/driver/nvidia/version").read_text()
+    return ""
+
+
+if __name__ == "__main__":
+    target, where = pkgutil.resolve_name(sys.argv[1]), torch.device(sys.argv[2])
+    if where.type == "cuda":
+        torch.cuda.set_device(where)
+    print("\n" + json.dumps(target(where, *json.loads(sys.argv[3]))))

@@ -1,0 +1,48 @@
+"""Checks a sampler's log-probs against the model's own forward pass."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+
+from rlkern.models.network import Network
+from rlkern.models.padding import on_device
+from rlkern.models.prefixes import Tokens
+from rlkern.rollout.sampler import Completion, Request
+
+# A shared prefix, and a prompt that needs no prefill.
+_PROMPTS = [(1, 2, 3, 4), (2,), (1, 2, 4, 3, 1)]
+_REPLY = (4, 1, 2)
+
+
+Sampled = list[tuple[Tokens, dict[int, float]]]  # sequences, with the sampled log-probs by position
+
+
+def sample_turns(
+    generate: Callable[[list[Request]], Sequence[Completion]], dtype: torch.dtype
+) -> Sampled:
+    """Two turns of a few short rows. `generate` must draw at temperature 1."""
+    budget = 2 if dtype.itemsize >= 4 else 8  # rounding is judged by its mean
+    contexts: list[Tokens] = list(_PROMPTS)
+    logprobs: list[dict[int, float]] = [{} for _ in contexts]
+    for turn in range(2):
+        contexts = [context + _REPLY * turn for context in contexts]
+        requests = [Request(context, budget, seed) for seed, context in enumerate(contexts)]
+        for row, completion in enumerate(generate(requests)):
+            logprobs[row] |= dict(enumerate(completion.logprobs, len(contexts[row])))
+            contexts[row] += completion.tokens
+    return list(zip(contexts, logprobs, strict=True))
+
+
+def disagreement(sampled: Sampled, network: Network, dtype: torch.dtype) -> str | None:
+    """How the samples differ from each row run alone; None if only by rounding to `dtype`."""
+    gaps = []
+    for sequence, logprobs in sampled:
+        ids = on_device(sequence, network.device)
+        hidden = network.model.base_model(input_ids=ids[None], use_cache=False).last_hidden_state
+        exact = network.head.logits(hidden[0, :-1]).log_softmax(1).gather(1, ids[1:, None]).tolist()
+        gaps += [abs(logprob - exact[position - 1][0]) for position, logprob in logprobs.items()]
+    in_fp32 = 1e-3 if network.device.type == "cpu" else 2e-2  # a GPU may be set to use TF32
+    gap = sum(gaps) / len(gaps)
+    if gap <= (in_fp32 if dtype.itemsize >= 4 else 0.15):
+        return None
+    return f"its log-probs are {gap:.2g} from the model's own, on average"
