@@ -141,8 +141,7 @@ def reads_calls(chat: Chat) -> str:
     return "adapted" if chat.tools_as_text else "equal"
 
 
-def outcomes(template: str) -> dict[str, str]:
-    chat = Chat(byte_tokenizer(template))
+def outcomes(chat: Chat) -> dict[str, str]:
     found = {case: outcome(chat, *conversation) for case, conversation in CASES.items()}
     return found | {"a sampled call, read back": reads_calls(chat)}
 
@@ -153,7 +152,7 @@ def main() -> None:
     verbose = parser.parse_args().verbose
     names = defaultdict(list)
     for name, template in templates().items():
-        for case, result in outcomes(template).items():
+        for case, result in outcomes(Chat(byte_tokenizer(template))).items():
             names[case, result].append(name)
     counts = Counter({key: len(found) for key, found in names.items()})
     results = ("equal", "adapted", "refused", "WRONG")

@@ -4,6 +4,7 @@ import ast
 import json
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -26,10 +27,10 @@ from rlkern.models.chat.template import (
     word,
 )
 
-# From the text of one or more calls to each one's name and arguments. Raises `ValueError`.
-Reader = Callable[[str, Tools], Iterator[tuple[Any, Any]]]
+# From the text of one or more calls to each one's name, arguments and any id. Raises `ValueError`.
+Reader = Callable[[str, Tools], Iterator[tuple[Any, ...]]]
 
-_TAG = re.compile(r"<[^<>]+>|\[[A-Z_]+\]|<\w+(?= )")
+_TAG = re.compile(r"<\w+(?= )|<[^<>]+>|\[[A-Z_]+\]")
 _NAME = r"[\w.-]+"
 _JSON = json.JSONDecoder(strict=False)  # models put raw line breaks in strings
 _KEY_2, _VALUE_2 = word("L"), word("W")  # after KEY, for templates that sort arguments
@@ -38,19 +39,22 @@ _KEY_2, _VALUE_2 = word("L"), word("W")  # after KEY, for templates that sort ar
 def _first_json(text: str) -> Any:
     if not (start := re.search(r"[{\[]", text)):
         raise ValueError("it holds no JSON")
-    return _JSON.raw_decode(text, start.start())[0]
+    found, end = _JSON.raw_decode(text, start.start())
+    if "{" in text[end:]:
+        raise ValueError("more follows its JSON")
+    return found
 
 
-def _read_json(arguments_key: str, text: str, tools: Tools) -> Iterator[tuple[Any, Any]]:
+def _read_json(arguments_key: str, text: str, tools: Tools) -> Iterator[tuple[Any, ...]]:
     """`{"name": "add", "arguments": {"a": 1}}`, or a list of these."""
     found = _first_json(text)
     for entry in found if isinstance(found, list) else [found]:
         if not isinstance(entry, dict) or set(entry) - {"name", "id", "type", arguments_key}:
             raise ValueError(f'it must be a JSON object with "name" and "{arguments_key}"')
-        yield entry.get("name"), entry.get(arguments_key, {})
+        yield entry.get("name"), entry.get(arguments_key, {}), entry.get("id")
 
 
-def _read_name_and_json(quote: str, text: str, tools: Tools) -> Iterator[tuple[Any, Any]]:
+def _read_name_and_json(quote: str, text: str, tools: Tools) -> Iterator[tuple[Any, ...]]:
     """`add ... {"a": 1}`. With a token for its `quote`, the keys are bare."""
     head, brace, rest = text.partition("{")
     if quote != '"':
@@ -62,7 +66,7 @@ def _read_name_and_json(quote: str, text: str, tools: Tools) -> Iterator[tuple[A
     yield name and name[1], _first_json(brace + rest)
 
 
-def _read_python(text: str, tools: Tools) -> Iterator[tuple[Any, Any]]:
+def _read_python(text: str, tools: Tools) -> Iterator[tuple[Any, ...]]:
     """`add(a=1)`, on lines or in a list. It is parsed, and never run."""
 
     class JsonNames(ast.NodeTransformer):
@@ -84,11 +88,14 @@ def _read_python(text: str, tools: Tools) -> Iterator[tuple[Any, Any]]:
 
 def _read_tagged(
     before_name: str, before_key: str, argument: re.Pattern[str], text: str, tools: Tools
-) -> Iterator[tuple[Any, Any]]:
+) -> Iterator[tuple[Any, ...]]:
     """`<function=add><parameter=a>1</parameter>`. Only the schema tells 1 from "1"."""
     functions = [tool.get("function", tool) for tool in tools]
     schemas = {f.get("name"): (f.get("parameters") or {}).get("properties") for f in functions}
-    for body in text.split(before_name)[1:] if before_name else [text]:
+    several = before_name.startswith("<")  # each call has a tag of its own
+    for body in (
+        text.split(before_name)[1:] if several else [text.strip().removeprefix(before_name)]
+    ):
         name = match[1] if (match := re.match(rf"\s*({_NAME})", body)) else None
         if before_key in argument.sub("", body):
             raise ValueError("an argument is not closed")
@@ -97,13 +104,15 @@ def _read_tagged(
 
 
 def _typed(raw: str, schema: dict[str, Any]) -> Any:
+    if raw.startswith("<![CDATA[") and raw.endswith("]]>"):
+        raw = raw.removeprefix("<![CDATA[").removesuffix("]]>")
     kinds = schema.get("type", [])
     if "string" in ([kinds] if isinstance(kinds, str) else kinds):
         return raw
-    try:
-        return json.loads({"True": "true", "False": "false", "None": "null"}.get(raw, raw))
-    except ValueError:
-        return raw
+    for parse in (json.loads, ast.literal_eval):  # templates write JSON, or as Python prints
+        with suppress(ValueError, SyntaxError, TypeError, MemoryError):
+            return json.loads(json.dumps(parse(raw)))
+    return raw
 
 
 def _reader(body: str) -> Reader | None:
@@ -128,7 +137,7 @@ def _reader(body: str) -> Reader | None:
     return partial(_read_tagged, before_name, tags[2], re.compile(argument, re.S))
 
 
-def checked_call(name: Any, arguments: Any) -> dict[str, Any]:
+def checked_call(name: Any, arguments: Any, call_id: Any = None) -> dict[str, Any]:
     """A call as templates take it. APIs, and so many data sets, give its arguments as text."""
     if isinstance(arguments, str):
         arguments = _JSON.decode(arguments or "{}")
@@ -136,7 +145,7 @@ def checked_call(name: Any, arguments: Any) -> dict[str, Any]:
         raise ValueError("it names no tool")
     if not isinstance(arguments, dict):
         raise ValueError("its arguments are not a JSON object")
-    return call(name, arguments)
+    return call(name, arguments) | ({"id": call_id} if call_id else {})
 
 
 @dataclass(frozen=True)
@@ -186,7 +195,7 @@ def find_syntax(controls: Controls) -> CallSyntax | None:
     ending = between(answer, ANSWER)
     tags = [tag for tag in _TAG.finditer(head) if tag[0] not in answer]
     if tags and tags[0].start() < head.rfind(NAME):
-        lead, opener = head[: tags[0].start()], tags[0][0]
+        lead, opener = head[: tags[0].start()].lstrip("\n"), tags[0][0]
     else:
         lead, opener = "", head.partition(NAME)[0].strip()
     body = text.partition(opener)[2]
@@ -205,4 +214,5 @@ def find_syntax(controls: Controls) -> CallSyntax | None:
         calls = syntax.split(_written(controls, arguments), tools)[1]
     except ValueError:
         return None
-    return syntax if calls == [call(NAME, arguments)] else None
+    read_back = [entry["function"] for entry in calls]
+    return syntax if read_back == [{"name": NAME, "arguments": arguments}] else None

@@ -13,7 +13,7 @@ from rlkern.models.chat.controls import END_THINK, THINK, Controls
 from rlkern.models.chat.conversation import Conversation
 from rlkern.models.chat.replies import read_reply
 from rlkern.models.chat.spans import Run, Tokens
-from rlkern.models.chat.template import Template, Tools
+from rlkern.models.chat.template import Template, Tools, with_jinja_template
 from rlkern.options import InputError
 
 __all__ = ["Chat", "Run", "Tokens"]
@@ -44,8 +44,8 @@ class Chat:
         system_prompt: str | None = None,
         template_kwargs: Mapping[str, Any] | None = None,
     ) -> None:
-        self.tokenizer, self.system_prompt = tokenizer, system_prompt
-        self._template = Template(tokenizer, template_kwargs or {})
+        self.tokenizer, self.system_prompt = with_jinja_template(tokenizer), system_prompt
+        self._template = Template(self.tokenizer, template_kwargs or {})
         self._controls = Controls(self._template, eos_ids)
         self.stop_ids = self._controls.stop_ids
         self.end_of_turn = self._controls.end_of_turn
@@ -137,10 +137,10 @@ class Chat:
             or prompt_tokens[start - 1] in controls.mark_ids
         ):
             start -= 1
-        text = controls.spelled(prompt_tokens[max(start - 1, 0) :])
-        for last_word in controls.with_think_tags(controls.header).split()[-1:]:
+        text = self.tokenizer.decode(list(prompt_tokens[max(start - 1, 0) :]))
+        for last_word in controls.header.split()[-1:]:  # a user's <think> opens nothing
             text = text.rpartition(last_word)[2]
-        _, opened, thinking = text.rpartition(THINK)
+        _, opened, thinking = controls.with_think_tags(text).rpartition(THINK)
         return opened + thinking if opened and END_THINK not in thinking else ""
 
     def decode(self, tokens: Iterable[int]) -> str:
@@ -158,7 +158,8 @@ class Chat:
 
     def marked(self, prompt_tokens: Tokens, runs: Sequence[Run] = ()) -> list[tuple[str, bool]]:
         """An example as pieces of text, control tokens shown, each with whether it is trained."""
-        pieces, tokens, shown = [], [], 0
+        tokens: list[int] = []
+        pieces, shown = [], 0
         for run, trained in [(prompt_tokens, False), *runs]:
             tokens += run  # decoded from the start, or a run would lose its leading space
             text = self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)

@@ -102,9 +102,14 @@ class Controls:
         return self.with_think_tags(text)
 
     def with_think_tags(self, text: str) -> str:
-        for mark, tag in self._marks:
-            text = text.replace(mark, tag)
-        return text
+        if not self._marks:
+            return text
+        opening, closing, answering = self._marks
+        before, *thoughts = text.split(opening)
+        # Thinking that is closed but not opened was opened by the prompt.
+        pieces = [before if self._closes_any_part else before.replace(closing, END_THINK, 1)]
+        pieces += [thought.replace(closing, END_THINK, 1) for thought in thoughts]
+        return THINK.join(pieces).replace(closing, "\n").replace(answering, "")
 
     def visible(self, text: str) -> str:
         return self._hidden_text.sub("", text)
@@ -131,11 +136,12 @@ class Controls:
             thought = probe([ASKING, calling({KEY: VALUE}, reasoning=THOUGHT)])
             closing = "".join(self.names[i] for i in self._added(between(thought, THOUGHT))[:1])
         opening = between(thought, QUESTION, THOUGHT).removeprefix(self.header)
-        self._marks: list[tuple[str, str]] = []
+        self._marks: tuple[str, ...] = ()  # none where they are <think> tags already
         if opening.strip() and closing.strip() and THINK not in opening:
-            marks = [(opening.rstrip(), THINK), (closing.strip(), END_THINK), (answer_mark, "")]
-            self._marks = [(mark, tag) for mark, tag in marks if mark.strip()]
-        self.mark_ids = {i for mark, _ in self._marks[:2] for i in self._added(mark)}
+            self._marks = (opening.rstrip(), closing.strip(), answer_mark.rstrip())
+        self.mark_ids = {i for mark in self._marks[:2] for i in self._added(mark)}
+        # gpt-oss, for one, ends every part of a turn by repeating the turn's header.
+        self._closes_any_part = bool(set(self._added(closing)) & set(self._added(self.header)))
 
     def _find_stops(self, eos_ids: Iterable[int]) -> None:
         """Sets the tokens that end a last turn, a turn before a user's, and a turn of calls."""
@@ -186,9 +192,10 @@ class Controls:
             and not structure & {name, _partner(name)}
         }
         controls = (special | structure) - tags
+        self.openers = tuple(name for name in self.openers if name in controls)
         written = {name for name in added if name in self.template.source}
         self._controls = _spellings(controls)
-        self._controls_and_tags = _spellings({*controls, *special, *written, *_TOOL_TAGS})
+        self._controls_and_tags = _spellings({*controls, *special, *written, *_KNOWN_TAGS})
         self.hidden = {i for i, name in self.names.items() if name in controls}
         longest_first = sorted(controls, key=len, reverse=True)
         self._hidden_text = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")

@@ -97,7 +97,6 @@ class Conversation:
 def _prepared_call(entry: Any) -> dict[str, Any]:
     try:
         function = entry.get("function", entry)
-        called = checked_call(function.get("name"), function.get("arguments") or {})
+        return checked_call(function.get("name"), function.get("arguments") or {}, entry.get("id"))
     except (ValueError, AttributeError) as error:
         raise InputError(f"a tool call is malformed: {error}") from error
-    return called | ({"id": entry["id"]} if entry.get("id") else {})

@@ -45,7 +45,7 @@ def read_reply(
 def _split_thinking(text: str) -> tuple[str, str]:
     """A turn's thinking, which may be cut off, and what follows it."""
     if not text.lstrip().startswith(THINK):
-        return "", text
+        return "", text.removeprefix(END_THINK)  # some templates write this for no thinking
     thinking, _, content = text.partition(THINK)[2].partition(END_THINK)
     return thinking.strip("\n"), content.lstrip("\n")
 

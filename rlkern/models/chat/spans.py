@@ -8,7 +8,7 @@ import re
 from collections.abc import Sequence
 
 from rlkern.messages import Message
-from rlkern.models.chat.controls import shared_length, shared_start
+from rlkern.models.chat.controls import END_THINK, shared_length, shared_start
 from rlkern.models.chat.conversation import Conversation
 from rlkern.models.chat.template import KEY, call, turn, word
 from rlkern.options import InputError
@@ -39,8 +39,9 @@ def transcript(prompt: Conversation, later: Sequence[Message]) -> tuple[Tokens, 
     if prompt.template.plain:
         return _plain_runs(prompt, messages, turns, len(prefill))
     marked = list(messages)
-    # The message before each turn, and each turn of text but the last.
-    for i in {i - 1 for i in turns} | set(turns[:-1]):
+    # The message before each turn, and each turn that ends in text.
+    answers = [i for i in turns if messages[i]["content"].rpartition(END_THINK)[2].strip()]
+    for i in {i - 1 for i in turns} | set(answers):
         if i >= 0 and "tool_calls" not in messages[i]:
             marked[i] = _marked(messages[i], len(messages[i]["content"].rstrip()), word(i))
     if prefill and messages[first]["content"].startswith(prefill):
@@ -141,7 +142,7 @@ def _marked(message: Message, position: int, marker: str) -> Message:
 
 def _positions(marked: str, text: str) -> dict[str, int]:
     """Where in `text` each marker would be, given the same rendering with markers."""
-    pieces = re.split(r"(zq(?:\d+|P)qz)", marked)
+    pieces = re.split("(" + word(r"(?:\d+|P)") + ")", marked)
     if "".join(pieces[::2]) != text:
         raise InputError(_UNCLEAR)
     positions, length = {}, 0

@@ -1,9 +1,10 @@
 """A chat template that renders every field of a conversation, or refuses it."""
 
 import json
+import secrets
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
 from itertools import pairwise
+from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import jinja2
@@ -19,9 +20,12 @@ REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 _NOT_OPTIONS = {"messages", "tools", "add_generation_prompt"}
 
 
+_NONCE = secrets.token_hex(4)  # so that no row or tool output holds a stand-in word
+
+
 def word(name: str | int) -> str:
     """Stands for a field, to find it in a rendering. No template escapes, trims or writes it."""
-    return f"zq{name}qz"
+    return f"zq{_NONCE}{name}qz"
 
 
 def turn(role: str, content: str = "", reasoning: str = "") -> Message:
@@ -77,8 +81,8 @@ class Template:
             preludes.PLAIN_LINES if self.plain else tokenizer.get_chat_template(None, tools)
             for tools in (None, list(TOOLS))
         )
-        self._names = _variables(self.source) | _variables(self._tool_source)
-        self._dropped = lru_cache(maxsize=4096)(self._find_dropped)
+        self._names = set().union(*map(_variables, {self.source, self._tool_source}))
+        self._dropped: dict[tuple[tuple[_Shape, ...], bool, str], str] = {}
         self._needs_ids = False
         self._check_options(self.options)
         if QUESTION not in self.probe([ASKING]):
@@ -86,7 +90,7 @@ class Template:
         self.render([[ASKING]], generate=True)
         self.check([ASKING, ANSWERING])
 
-        self._needs_ids = not self._shows_tools()
+        self._needs_ids = not self._shows_tools()  # so the next probe has ids
         self.tools_as_text = self.source.startswith(preludes.TOOLS_AS_TEXT_NOTE)
         if not self._shows_tools():
             has_system = word("S") in self.probe([turn("system", word("S")), ASKING, ANSWERING])
@@ -106,7 +110,8 @@ class Template:
     @property
     def for_serving(self) -> Any:
         """A `chat_template` with which the tokeniser alone renders tools as this does."""
-        return self._tool_source if self.tools_as_text else self.tokenizer.chat_template
+        changed = self.tools_as_text and not self.plain
+        return self._tool_source if changed else self.tokenizer.chat_template
 
     def render(
         self,
@@ -166,7 +171,10 @@ class Template:
             )
             for i, message in enumerate(messages)
         )
-        if field := self._dropped(shapes, bool(tools), json.dumps(options) if options else "{}"):
+        key = shapes, bool(tools), json.dumps(options) if options else "{}"
+        if key not in self._dropped:
+            self._dropped[key] = self._find_dropped(*key)
+        if field := self._dropped[key]:
             raise InputError(f"the model's chat template would leave out {field}")
 
     def _find_dropped(self, shapes: tuple[_Shape, ...], has_tools: bool, options: str) -> str:
@@ -228,6 +236,17 @@ class Template:
                     message["tool_call_id"] = valid_id(str(answered["id"]))
             linked.append(message)
         return linked
+
+
+def with_jinja_template(tokenizer: Any) -> Any:
+    """The tokeniser, or for mistral-common's, which has no template, transformers' equivalent."""
+    if type(tokenizer).__name__ != "MistralCommonBackend":
+        return tokenizer
+    from transformers import PreTrainedTokenizerFast
+
+    with TemporaryDirectory() as folder:
+        tokenizer.save_pretrained(folder, save_format="hf")
+        return PreTrainedTokenizerFast.from_pretrained(folder)
 
 
 def _uses_tools(messages: Sequence[Message]) -> bool:
