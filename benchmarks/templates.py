@@ -84,6 +84,8 @@ def byte_tokenizer(template: str | None, *special: str) -> Any:
 def rendered(chat: Chat, prompt: Prompt, messages: list[Message]) -> list[int]:
     """transformers' tokens for the conversation, or none if the template does not show it all."""
     tokenizer, whole = chat.tokenizer, [*prompt.messages, *messages]
+    # Some templates read `thinking`, which transformers 5.17 does not fill in for them.
+    whole = [m | {"thinking": m["reasoning_content"]} if m is THINKING else m for m in whole]
     template = chat.serving_template if prompt.tools else None
     as_parts = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in whole]
     for conversation in (whole, as_parts):
