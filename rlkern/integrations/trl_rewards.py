@@ -72,7 +72,7 @@ class HybridReward:
             questions = [_text(prompts[i], "user") for i in rows]
             texts, answers = [_text(completions[i]) for i in rows], list(map(str, golds))
             signals = self.judges.signals(questions, answers, texts, self.reward.uses)
-            return list(map(self.reward, signals))
+            return [self.reward(signal) for signal in signals]
 
         return _rewarded(score, columns, "answer")
 

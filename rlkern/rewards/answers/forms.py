@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from rlkern.rewards.answers.notation import (
     DECIMAL,
     depths,
+    has_words,
     is_word,
     latex,
     rational,
@@ -121,6 +122,8 @@ def _compare_values(gold: list[str], given: list[str]) -> bool | Question:
         if "." not in "".join(gold + given) or not any(near):
             return False
     question = ", ".join(gold), ", ".join(given)
+    if None not in wanted and has_words(question[1]):
+        return False
     return (
         question if all(max(depths(side), default=0) <= MAX_NESTING for side in question) else False
     )

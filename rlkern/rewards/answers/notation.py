@@ -74,6 +74,12 @@ def is_word(letters: str) -> bool:
     return not neighbours
 
 
+def has_words(text: str) -> bool:
+    """Whether there are words outside the names of LaTeX's commands and environments."""
+    text = re.sub(r"\\(?:begin|end)\{\w+\}|\\[a-zA-Z]+", " ", text)
+    return any(map(is_word, re.findall(r"[^\W\d_]{2,}|[^\W\d_a-zA-Z]", text)))
+
+
 def depths(text: str) -> list[int]:
     """How many brackets are open after each character. An interval may mix their kinds."""
     return list(accumulate((char in "([{") - (char in ")]}") for char in text))
@@ -159,6 +165,10 @@ _NOTATION = rules(
     (r"^\\\{ ?\\\}$", r"\\emptyset"),
     (r"(?<=[])]) ?U ?(?=[\[(])", r" \\cup "),
     (r"<=|>=", lambda sign: r" \le " if sign[0] == "<=" else r" \ge "),
+    (r"\\langle ?(.*?) ?\\rangle", r"(\1)"),
+    (r"(?<=\d) ?e\{([-+]?\d+)\}", r"e\1"),
+    (r"\\dot ?\{?(\d)\}?(?:(\d*)\\dot ?\{?(\d)\}?)?", r"\\overline{\1\2\3}"),
+    (r"(?<=\d) ?(?:\\Omega|Ω)$", " ohm"),
     (r"\\lt\b", "<"),
     (r"\\gt\b", ">"),
     (r"\*|(?<=\d) x (?=\d)|(?<=\d)x(?=10\^)", r" \\cdot "),

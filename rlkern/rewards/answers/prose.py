@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 from rlkern.rewards.answers.forms import Form
 from rlkern.rewards.answers.notation import FUNCTIONS, depths, is_word
-from rlkern.rewards.answers.units import QUALIFIERS, belongs_to_number
+from rlkern.rewards.answers.units import NUMBER_WORD, QUALIFIERS, belongs_to_number
 
 CORRECTION = re.compile(
-    r"(?i)\b(?:oops|wait|actually|rather|sorry|correction|mistake|wrong|incorrect|I mean|no)\b"
+    r"(?i)\b(?:oops|wait|actually|rather|sorry|correction|mistake|wrong|incorrect"
+    r"|I mean|no|not right)\b"
 )
 DENIAL = re.compile(r"(?i)(?:\b(?:not|never|cannot|than)|n't)(?: be| equal(?: to)?)? ?$")
 _CONTRAST = re.compile(r"(?i)(?:(?:[,(;]|\band|\bbut) ?not|rather than|instead of) ?$")
@@ -26,6 +27,15 @@ _TOKEN = re.compile(
 )
 _OPTION = re.compile(
     r"\([A-Ja-j]\)|(?<![\w\\'])(?:[B-HJ]|[AI](?! (?!is\b|or\b|and\b|because\b)[a-z]))(?![\w'])\)?"
+)
+_SPELT = re.compile(
+    rf"(?i)\b(?!one\b(?! hundred| thousand)){NUMBER_WORD}"
+    rf"(?:[ -](?:(?:hundred|thousand|million|billion)(?: and)?"
+    rf"|{NUMBER_WORD}|thirds|fourths|fifths))*"
+)
+_CIRCUMSTANCE = re.compile(
+    r"(?: (?!(?:so|then|and|which|is|are)\b)[a-z]+){0,8}"
+    r" (?:in|for|after|per|of|during|over)(?: the)?(?: last| first)? "
 )
 _ASIDE = re.compile(
     rf"(?<=[\w%}}]) \((?!{_DOUBT})(?:[^()]*(?<![\\a-z])[a-z]{{3}}[^()]*|(?<=\d \()[-+*/=\d .]+)\)"
@@ -94,7 +104,7 @@ def expressions(text: str, gold: Form) -> list[Mention]:
             value = value.replace("&", "")
         # In a sentence, the m of `12m` or of `3/4 m` is a unit.
         value = re.sub(r"^((?:[\d.,/{} ]|\\sqrt|\\frac|\\pi )+)([mgshL])$", r"\1\\text{ \2}", value)
-        if "!" in gold.text and text[end : end + 1] == "!":
+        if re.match("!" if "!" in gold.text else "! [a-z]", text[end : end + 3]):
             value += "!"
         name = value.partition("=")[0].strip() if "=" in value else ""
         mentions.append(Mention(start, end, value, name))
@@ -104,6 +114,11 @@ def expressions(text: str, gold: Form) -> list[Mention]:
 def options(text: str) -> list[Mention]:
     """Each letter that can name a multiple-choice option."""
     return [Mention(*found.span(), found[0]) for found in _OPTION.finditer(text)]
+
+
+def spelt_numbers(text: str) -> list[Mention]:
+    """Numbers in words, but for `one`, which is more often a pronoun."""
+    return [Mention(*found.span(), found[0]) for found in _SPELT.finditer(text)]
 
 
 def without_asides(text: str) -> str:
@@ -117,6 +132,9 @@ def link(text: str, left: Mention, right: Mention, gold: Form) -> str | None:
     gap = text[left.end : right.start]
     if len(gap) > 80 or CORRECTION.search(gap):
         return None
+    starts_line = (side.start == 0 or text[side.start - 1] == "\n" for side in (left, right))
+    if _OPTION.fullmatch(left.value) and _OPTION.fullmatch(right.value) and all(starts_line):
+        return " or "  # the question's own list of options
     words = "".join(f"{word} " for word in re.findall(r"(?<![\\\w])\w+", gap.lower()))
     same_unknown = left.name.partition("_")[0] == right.name.partition("_")[0] or not right.name
     if found := _ALTERNATIVE.fullmatch(words):
@@ -134,6 +152,9 @@ def link(text: str, left: Mention, right: Mention, gold: Form) -> str | None:
     before, after = text[max(0, left.start - 10) : left.start], text[right.end : right.end + 12]
     if words == "to ":
         return None if before.endswith("from ") else ", "
+    mixed_number = re.fullmatch(r"[1-9]\d* and \d/\d", text[left.start : right.end])
+    if mixed_number and not before.endswith("between "):
+        return " "
     new_clause = re.match(r" (?!or\b|and\b)[a-z]{2}", after) and not before.endswith("between ")
     return None if new_clause or not same_unknown else ", "
 
@@ -156,6 +177,16 @@ def offered(text: str, mentions: Sequence[Mention], index: int, gold: Form) -> s
         text[end : end + 24],
     )
     return None if refuted or DENIAL.search(text[max(0, start - 20) : start]) else value
+
+
+def conclusion(text: str, mentions: Sequence[Mention]) -> int:
+    """The index of the last mention, or of the result in `4 + 5 = 9 points in the 40 minutes`."""
+    index = len(mentions) - 1
+    while index and "=" not in mentions[index].value:
+        if not _CIRCUMSTANCE.fullmatch(text[mentions[index - 1].end : mentions[index].start]):
+            break
+        index -= 1
+    return index if "=" in mentions[index].value else len(mentions) - 1
 
 
 def asserted(text: str, mentions: Sequence[Mention]) -> list[Mention]:

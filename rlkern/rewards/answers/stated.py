@@ -5,7 +5,7 @@ from collections import deque
 
 from rlkern.rewards.answers import prose
 from rlkern.rewards.answers.forms import Form, normal_form
-from rlkern.rewards.answers.notation import is_word, without_markup
+from rlkern.rewards.answers.notation import has_words, is_word, without_markup
 from rlkern.rewards.answers.prose import Mention
 from rlkern.rewards.answers.units import NUMBER_WORD
 from rlkern.rewards.thinking import after_thinking
@@ -19,7 +19,7 @@ _END_TAG = re.compile(r"</(?:final_)?answer>", re.IGNORECASE)
 _PLACEHOLDER = re.compile(r"(?i)[\s.?_]*|\\[lc]?dots|<?(?:your |final )*answer(?: here)?>?")
 _BOX_NAME = re.compile(r"(?<![\w\\])([a-zA-Z](?:_\{?\w\}?)?) ?= ?$")
 _ANSWER_LINE = re.compile(
-    r"(?i)\b(?:answer|correct (?:option|choice))s?\b[*_} ]{0,4}"
+    r"(?i)\b(?:answer|correct (?:option|choice|result|value|total))s?\b[*_} ]{0,4}"
     r"(?:(?:(?:to|for) [^.\n:]{1,60}? )?(?:is|are|(?:would|should|must|will) be)\b[*_ ]{0,4}:?"
     r"|[:=]|(?=\n))"
     r"|\b(?:oops|wait|actually|sorry|wrong|mistake)\b[^\n\d]{0,40}?"
@@ -109,7 +109,7 @@ def _in_prose(text: str, gold: Form, *, first: bool, at_once: bool = False) -> s
     if first and (stop := _SENTENCE_END.search(text)) and "\\begin" not in text[: stop.start()]:
         end = stop.start()
     if not any(mention.start < end for mention in mentions):
-        mentions = prose.expressions(text, gold)
+        mentions = prose.expressions(text, gold) or prose.spelt_numbers(text)
     mentions = prose.asserted(text, mentions)
     if not (inside := [mention for mention in mentions if mention.start < end]):
         spelt = re.fullmatch(rf"(?i){NUMBER_WORD}(?: \w+)?", sentence)
@@ -117,12 +117,17 @@ def _in_prose(text: str, gold: Form, *, first: bool, at_once: bool = False) -> s
     leads = first and _LEAD.fullmatch(text[: inside[0].start])
     if at_once and not leads and not text.startswith("not "):
         return None
-    return prose.offered(text, mentions, 0 if leads else len(inside) - 1, gold) or ""
+    return prose.offered(text, mentions, 0 if leads else prose.conclusion(text, inside), gold) or ""
 
 
 def _answer_line(text: str, gold: Form) -> str | None:
     """The value after the last "answer" that has one. It is empty if the line denies it."""
-    for cue in _last(_ANSWER_LINE, text):
+    cues = _last(_ANSWER_LINE, text)
+    if len(cues) > 1:  # one bare answer line straight after another is a hedge
+        earlier, later = text[cues[1].end() : cues[0].start()], text[cues[0].end() :]
+        if all(re.fullmatch(r"[\s\d.]{1,20}", part) for part in (earlier, later)):
+            return " or ".join(part.strip("\n .") for part in (earlier, later))
+    for cue in cues:
         line = without_markup(_whole_words(text[cue.end() : cue.end() + REACH], cut_end=True))
         at_once = cue[0].rstrip("*_ ")[-1].isalpha() and text[cue.end() : cue.end() + 1] != "\n"
         value = _in_prose(line.lstrip(":*} \n"), gold, first=True, at_once=at_once)
@@ -211,8 +216,7 @@ def _stated(text: str, gold: Form) -> str | None:
     if (value := _answer_line(text, gold)) is not None:
         return value
     plain = without_markup(_whole_words(text[-REACH:], cut_end=False))
-    words = re.findall(r"(?<![\\a-zA-Z])[^\W\d_]+", re.sub(r"\\(?:begin|end)\{\w+\}", "", plain))
-    if len(text) < REACH and not any(map(is_word, words)) and not re.search(r"\n|[.:] |!$", plain):
+    if len(text) < REACH and not has_words(plain) and not re.search(r"\n|[.:] |!$", plain):
         return text  # one bare expression
     return _in_prose(plain, gold, first=False)
 

@@ -11,7 +11,7 @@ _SPELLINGS = (
     "mg milligram, g gram, kg kilogram kilo, lb pound, oz ounce, ton tonne, "
     "ml milliliter millilitre, l liter litre, gal gallon, cup, quart, pint, "
     "ms millisecond, s second, min minute, h hr hour, day, week, month, yr year, am, pm, "
-    "dollar usd, cent ¢, euro eur €, £ gbp, ¥ yen yuan, ₹ rupee, % percent, "
+    "dollar usd, cent ¢, euro eur €, £ gbp, ¥ yen yuan, ₹ rupee rs, % percent, "
     "deg degree, rad radian, k kelvin, c celsius, f fahrenheit, n newton, j joule, kj kilojoule, "
     "w watt, kw kilowatt, v volt, ev, kev, mev, hz hertz, khz, mhz, pa pascal, kpa, mol mole, "
     "ohm, amp ampere, cal calorie, kcal, kb, mb, gb"
@@ -34,10 +34,12 @@ _NUMBERS = {word: i for i, word in enumerate(_ONES)} | {
 NUMBER_WORD = rf"(?:(?:{'|'.join(_TENS)})(?:[ -](?:{'|'.join(_ONES[1:10])}))?|{'|'.join(_ONES)})\b"
 
 # After a number, these words change what it says, so they are never dropped.
-QUALIFIERS = r"or|not|plus|minus|factorial|halves|(?:third|fourth|fifth|tenth|hundredth)s|dozen"
+QUALIFIERS = r"or|not|plus|minus|factorial|halves|(?:third|fourth|fifth|tenth|hundredth)s"
 _SCALED = re.compile(rf"({DECIMAL}) ?({'|'.join(_SCALES)})\b", re.IGNORECASE)
-_SIGN_FIRST = re.compile(r"^(-?) ?([€£¥₹]|USD) ?(.+)")
-_BASE = re.compile(r"([\dA-F]*\d[\dA-F]*|[A-F]{2,})(?:_\{* ?(\d+) ?\}*| \(?(?:in )?base (\d+)\)?)")
+_SIGN_FIRST = re.compile(r"^(-?) ?([€£¥₹]|USD|Rs)\.? ?(.+)")
+_BASE = re.compile(
+    r"\(?([\dA-F]*\d[\dA-F]*|[A-F]{2,})\)?(?:_\{* ?(\d+) ?\}*| \(?(?:in )?base (\d+)\)?)"
+)
 _TERM = r"(?:[^\W\d_]++\.?|[%€£¥₹¢]|\^\\circ)(?: ?\^\{-?\d\})?"
 _TAIL = re.compile(rf"(?:(?<=[\d}})\]])|(?<=\\pi))(?: ?(?:/|\\cdot)? ?{_TERM})++$")
 
@@ -78,7 +80,7 @@ def _is_unit(value: str, tail: str, typeset: str) -> bool:
     if re.search(rf"\\(?:text|mbox|mathrm)[a-z]* ?\{{[\s~\\,]*{first}\b", typeset):
         return first not in ("e", "i", "x", "y", "z")
     if len(first) > 2:
-        return bool(_known(first)) or (spaced and is_word(first))
+        return bool(_known(first)) or (spaced and (is_word(first) or first[:3].isupper()))
     number = re.fullmatch(r"(?:.*=)? ?-?[\d.:]+", value)
     if len(first) == 2:  # `2mg` is a weight in mechanics
         return bool(_known(first) or first == "sq") and bool(spaced or (number and first != "mg"))
@@ -93,6 +95,8 @@ def split_unit(text: str, typeset: str) -> tuple[str, str]:
         text = f"{_NUMBERS[found[0].casefold().replace('-', ' ')]}{text[found.end() :]}"
     text = re.sub(r"(?i)^(?:negative|minus) (?=\d)", "-", text)
     text = _SCALED.sub(lambda n: f"{Decimal(n[1]).scaleb(_SCALES[n[2].casefold()]):f}", text)
+    text = re.sub(r" \((?:approx\w*\.?|rounded|exactly)\)$", "", text)
+    text = re.sub(rf"_\{{+({NUMBER_WORD})\}}+$", lambda base: f"_{_NUMBERS.get(base[1])}", text)
     text = _SIGN_FIRST.sub(r"\1\3 \2", text)
     if found := _BASE.fullmatch(text):
         return found[1], f"base {found[2] or found[3]}"
