@@ -123,10 +123,15 @@ def test_plain_numbers_and_equal_texts_need_no_worker(monkeypatch):
         ("['7']", "7", "2"),
         ("[7]", "7", "2"),
         ("[1, 2]", r"1 \le x \le 2", "2"),
+        ("(B) (1, 2)", "B", "A"),
+        ("(B) -3", "-3", "(A) -3"),
+        ("(D) Either (A) or (B)", "(D)", "(A) or (D)"),
+        ("(A) It was fragile.", r"\text{It was fragile}", "(A) B"),
+        ("(C) " + "The answer is long. " * 20, "C", "long"),
         (["$69$,$84$"], "84, 69", "84"),
     ],
 )
-def test_golds_in_lists_serve_every_door(gold, right, wrong):
+def test_stored_golds_serve_every_door(gold, right, wrong):
     completions = [rf"\boxed{{{answer}}}" for answer in (right, wrong)]
     assert math_correct(completions, [gold] * 2) == [True, False]
     assert math_reward(completions, final_answer=[gold] * 2, solution=["Add."] * 2) == [1, 0]

@@ -21,6 +21,7 @@ ROUNDING = 1e-4  # a decimal that is further than this from a value, relatively,
 Question = tuple[str, str]  # for math-verify: are this gold and this answer equivalent?
 
 _CHOICE = re.compile(r"(?:(?i:option|choice) )?(?:\( ?([A-Ja-j]) ?\)|([A-J])(?:[).:]|$))(?: (.*))?")
+_RIVAL = re.compile(r"(?:^| )\(?[A-J]\)|(?:\bor|^and|^[,/]) \(?[A-J]\b|^[A-J]\b[.:]?(?: [A-J]\b|$)")
 _NAME = r"(?:\\angle ?)?(?:\\[a-zA-Z]+|[a-zA-Z][a-zA-Z ]*)(?:_(?:\w|\{.*\}))?(?: ?\([a-z, ]+\))?"
 _INEQUALITY = re.compile(r"[<>]|\\[lg]e(?![a-z])")
 _CLOCK = re.compile(r"\d\d?(?::[0-5]\d){1,2}")
@@ -57,13 +58,12 @@ def _values(text: str) -> list[str]:
     return [part for part in parts if part]
 
 
-def normal_form(answer: str) -> Form:
+def normal_form(answer: str, *, may_hedge: bool = True) -> Form:
+    """A gold does not hedge, so its `(D) A or B` is option D."""
     text = without_markup(answer).rstrip(".,; \n")
     text = re.sub(r"""^(["'])(.+)\1$""", r"\2", text)
     whole, choice = _squeezed(text), ""
-    if (found := _CHOICE.fullmatch(text)) and not re.search(
-        r"^[-+*/^=\\(]\W|^\(|\b[A-J]\)|(?:\bor|\band|,) \(?[A-J]\b", found[3] or ""
-    ):
+    if (found := _CHOICE.fullmatch(text)) and not (may_hedge and _RIVAL.search(found[3] or "")):
         choice, text = (found[1] or found[2]).upper(), found[3] or ""
     letters = re.findall(r"[^\W\d_]+", text)
     only_words = re.fullmatch(r"(?:[^\W\d_]|[ '.]|\b-\b)+", text) and any(map(is_word, letters))

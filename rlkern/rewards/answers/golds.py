@@ -42,6 +42,8 @@ def _form(text: str) -> Form:
         raise NoGoldError(f"is over {MAX_CHARACTERS} characters")
     if text.endswith("####"):
         raise NoGoldError("has nothing after its ####")
+    if re.match(r"\([A-J]\) ", text) and "\\boxed" not in text:  # an option, of any length
+        return normal_form(" ".join(text[:REACH].split()), may_hedge=False)
     answer = stated_gold(text)
     if _PLAIN_NUMBER.fullmatch(answer):
         return Form(answer, (answer,))

@@ -96,7 +96,9 @@ def _in_prose(text: str, gold: Form, *, first: bool, at_once: bool = False) -> s
     if not sentences:
         return None
     sentence = sentences[0 if first else -1]
-    if normal_form(sentence).text == gold.text and not re.search(r"\d", sentence):
+    form = normal_form(sentence)
+    repeats_gold = form.text == gold.text or (gold.words and form.words == gold.words)
+    if repeats_gold and not re.search(r"\d", sentence):
         hedged = first and re.match(r"(?i)or\b", "".join(sentences[1:2]))
         return None if hedged else sentence
     if gold.words and not gold.choice:
