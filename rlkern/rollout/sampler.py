@@ -184,6 +184,10 @@ def make_sampler(name: str | None, policy: "Policy", rows: int | None) -> Sample
         from rlkern.rollout.local import Engine
 
         return Engine(policy, rows)
+    if name == "vllm":
+        from rlkern.rollout.vllm import VLLM
+
+        return VLLM(policy, rows)
     engine = imported("sampler", name)(policy)
     return engine if hasattr(engine, "advance") else Batched(engine, rows, name)
 

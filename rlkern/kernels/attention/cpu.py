@@ -25,6 +25,12 @@ def _address(tensor: Tensor, dtype: torch.dtype, *shape: int, dense: bool = True
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if torch.compiler.is_compiling():
+        return torch.ops.rlkern.linear(x, weight, bias)
+    return _linear(x, weight, bias)
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     (outputs, inputs), batch = weight.shape, x.shape[:-1]
     if batch.numel() > _FEW_ROWS or not weight.is_contiguous():
         return reference.linear(x, weight, bias)
@@ -36,6 +42,12 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         *(batch.numel(), inputs, outputs, torch.get_num_threads(), extension.lanes),
     )
     return out if bias is None else out.add_(bias)
+
+
+# Not `custom_op`, whose wrappers would take as long as a small matmul.
+torch.library.define("rlkern::linear", "(Tensor x, Tensor weight, Tensor? bias) -> Tensor")
+torch.library.impl("rlkern::linear", "cpu", _linear)
+torch.library.register_fake("rlkern::linear", reference.linear)
 
 
 def attend(
