@@ -12,9 +12,11 @@ ROW = SimpleNamespace(prompt=IDS[:3], completion=IDS[3:], actions=[True] * len(I
 
 @torch.no_grad()
 def logits(policy, ids=IDS):
+    """After each of `ids`."""
+
     def run():
-        hidden, (path,) = policy.hidden([ids])
-        return policy.head.logits(hidden[path])
+        row = SimpleNamespace(prompt=ids[:1], completion=(*ids[1:], 2), actions=[True] * len(ids))
+        return policy.head.logits(policy.head_input([row]).hidden[0])
 
     return policy.root(run)
 

@@ -17,6 +17,7 @@ from rlkern.options import InputError
 from rlkern.rollout.sampler import Request, Sampling, generate, make_sampler
 from tests import tiny, todays_models
 from tests.model_steps import IDS, logits, step
+from tests.ranks import on_two_ranks
 
 CPU, FULL, LORA = torch.device("cpu"), Tuning(), Tuning(lora_rank=2)
 both_tunings = pytest.mark.parametrize("tuning", [FULL, LORA], ids=["full", "lora"])
@@ -304,6 +305,46 @@ def test_a_peft_model_keeps_its_adapter(settings, tmp_path):
     assert_same(plain_logits(model.eval()), trained)
     with model.disable_adapter():
         assert_same(plain_logits(model), plain_logits(in_bf16(tiny.model()).float()))
+
+
+def test_where_bf16_computes_lora_leaves_the_base_in_16_bits_until_it_is_merged(
+    monkeypatch, tmp_path
+):
+    monkeypatch.setattr("rlkern.models.policy.compute_dtype", lambda device: torch.bfloat16)
+    source = tiny.saved(tmp_path / "source", in_bf16(tiny.model()))
+    model = reloaded(source)
+    for given, tuning, frozen in [
+        (source, FULL, set()),
+        (source, LORA, {torch.bfloat16}),
+        (model, LORA, {torch.bfloat16}),
+    ]:
+        policy = Policy.load(given, CPU, tuning)
+        assert {weight.dtype for weight in policy.trainable().values()} == {torch.float32}
+        assert {
+            weight.dtype for weight in policy.model.parameters() if not weight.requires_grad
+        } == frozen
+    with policy.autocast():
+        assert step(policy) > step(policy)
+    folder = save(policy, tmp_path / "out")
+    policy.close()
+    torch.testing.assert_close(model.state_dict(), tensors(folder), rtol=0, atol=0)
+
+
+def test_an_adapter_names_its_base_only_if_it_was_trained_on_that(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    model, bases = reloaded(tiny.saved("source")), []
+    for _ in range(2):
+        policy = Policy.load(model, CPU, LORA)
+        adapter = save(policy, tmp_path / "out") / "adapter"
+        bases.append(peft.PeftConfig.from_pretrained(adapter).base_model_name_or_path)
+        policy.close()
+    assert bases == [str(tmp_path / "source"), ""]
+    with pytest.raises(InputError, match="names no base_model_name_or_path"):
+        Policy.load(adapter, CPU)
+
+
+def test_a_loaded_model_gets_its_weights_back_from_two_ranks(tmp_path):
+    assert "same weights" in on_two_ranks("-m", "tests.models_on_ranks", tmp_path, "gemma4")
 
 
 def test_a_loaded_model_that_cannot_train_is_refused():

@@ -1,7 +1,7 @@
 """Gets the language model to train, from a name or from the user, and refuses what cannot train."""
 
 import json
-import os
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +10,10 @@ import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 from transformers.utils import find_adapter_config_file
 
-from rlkern.models.loading import loading_errors, pretrained, pretrained_model
+from rlkern.models.loading import checkpoint_file, loading_errors, pretrained, pretrained_model
 from rlkern.models.lora import load_adapter, unwrap
 from rlkern.models.saving import Origin
+from rlkern.models.text_model import is_multimodal
 from rlkern.options import InputError
 
 # The formats in which some models are published, such as gpt-oss and Ministral 3. They widen
@@ -64,7 +65,7 @@ def _tokenizer(given: Any, name: str, origin: Origin) -> Any:
 def _class_of(config: Any) -> Any:
     """The checkpoint's own class. The auto class may give only a multimodal model's text part."""
     named = getattr(transformers, (config.architectures or [""])[0], None)
-    multimodal = config.get_text_config() is not config and not config.is_encoder_decoder
+    multimodal = is_multimodal(config) and not config.is_encoder_decoder
     generates = isinstance(named, type) and issubclass(named, transformers.GenerationMixin)
     fits = generates and isinstance(config, named.config_class)  # type: ignore[union-attr]
     return named if multimodal and fits else AutoModelForCausalLM
@@ -85,25 +86,21 @@ def _adapter(name: str) -> tuple[Any, bool]:
     return config, any(key.startswith("base_model.model.model.layers.") for key in keys)
 
 
-def _absolute(name: str) -> str:
-    """So that a saved adapter finds its base from any folder."""
-    return os.path.abspath(name) if os.path.isdir(name) else name
-
-
 def load(name: str, tokenizer: Any, *, frozen: bool, keep_frozen: bool) -> tuple[Any, Any, Origin]:
     """The model of a checkpoint, or the PeftModel of an adapter. Checks come before the weights.
 
     They load in fp32; or with `keep_frozen`, as they were saved if they will all be `frozen`.
     """
     adapter, text_only = _adapter(name)
-    base = _absolute(adapter.base_model_name_or_path if adapter else name)
+    base = adapter.base_model_name_or_path if adapter else name
     config, options = pretrained(AutoConfig, base), {}
     if method := _quantization(config):
         if method not in _WIDENED:
             raise _quantized(repr(base), method)
         options["quantization_config"] = _WIDENED[method](dequantize=True)
-    origin = Origin.of(base, config.dtype or config.get_text_config().dtype)
-    has_tokenizer = adapter and Path(name, "tokenizer_config.json").exists()
+    origin = Origin(config.dtype or config.get_text_config().dtype)
+    origin.keep_processor_files(base, config)
+    has_tokenizer = adapter and checkpoint_file(name, "tokenizer_config.json")
     tokenizer = _tokenizer(tokenizer, name if has_tokenizer else base, origin)
     embeddings = getattr(config.get_text_config(), "vocab_size", None)
     _check_vocabulary(repr(base), tokenizer, config, embeddings)
@@ -132,10 +129,11 @@ def accept(given: Any, tokenizer: Any) -> tuple[Any, Origin]:
             f"this {kind} is offloaded or spread over devices: load it without device_map, and "
             "use fsdp if it needs several GPUs"
         )
+    origin = Origin(model.dtype)
     try:
-        origin = Origin.of(model.name_or_path, model.dtype)
-    except InputError:  # its folder may be gone, and the model needs nothing from there to train
-        origin = Origin(model.dtype)
+        origin.keep_processor_files(model.name_or_path, model.config)
+    except InputError as error:  # its folder may be gone, and training needs nothing from there
+        warnings.warn(f"the saved model will have no processor files: {error}", stacklevel=2)
     tokenizer = _tokenizer(tokenizer, model.name_or_path, origin)
     embeddings = len(model.get_input_embeddings().weight)
     _check_vocabulary(f"this {kind}", tokenizer, model.config, embeddings)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from rlkern.options import InputError
@@ -15,6 +16,20 @@ def loading_errors(name: str) -> Iterator[None]:
         yield
     except (OSError, ValueError) as error:
         raise InputError(f"cannot load the model {name!r}: {error}") from error
+
+
+def checkpoint_file(name: str, file: str) -> Path | None:
+    """A file of a folder or of a model on the hub, if it has that file."""
+    from transformers.utils import cached_file
+
+    with loading_errors(name):
+        path = cached_file(
+            name,
+            file,
+            _raise_exceptions_for_missing_entries=False,
+            _raise_exceptions_for_connection_errors=False,
+        )
+    return Path(path) if path else None
 
 
 def pretrained(auto_class: Any, name: str, **options: Any) -> Any:

@@ -1,5 +1,6 @@
 """LoRA through PEFT: new adapters, a saved adapter, and a user's PeftModel."""
 
+import os
 import re
 from collections.abc import Iterable
 from dataclasses import replace
@@ -16,6 +17,7 @@ from rlkern.options import InputError
 
 # PEFT refuses `out_proj` in these, whose fused kernel reads that layer's weight and never calls it.
 _MAMBA = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
+CHANGED = "differs_from_checkpoint"  # set on a user's model once it has been trained in place
 
 
 def unwrap(model: Any) -> Any:
@@ -102,6 +104,12 @@ def _pattern(paths: Iterable[str]) -> str | None:
     return rf"({either})(\..*)?" if either else None
 
 
+def _base_name(model: Any) -> str:
+    """The checkpoint that a saved adapter goes on, from any folder; empty if there is none."""
+    name = "" if getattr(model, CHANGED, False) else model.name_or_path
+    return os.path.abspath(name) if os.path.isdir(name) else name
+
+
 def add_lora(model: Any, tuning: Tuning, towers: Iterable[str]) -> Any:
     """Adapts the model in place, and returns PEFT's wrapper.
 
@@ -123,6 +131,7 @@ def add_lora(model: Any, tuning: Tuning, towers: Iterable[str]) -> Any:
             adapted = get_peft_model(model, config).eval()
         except ValueError as error:
             raise unsupported(model, f"PEFT cannot adapt it ({error})") from error
+    adapted.active_peft_config.base_model_name_or_path = _base_name(model)
     # PEFT saves short names such as `q_proj`, which a vision tower has too.
     adapted.active_peft_config.exclude_modules = _pattern([*unfit, *towers])
     return adapted
@@ -154,7 +163,6 @@ def load_adapter(model: Any, config: Any, name: str) -> Any:
     from peft import get_peft_model
 
     config.inference_mode = False
-    config.base_model_name_or_path = model.name_or_path
     refusal = f"the adapter {name!r} does not fit its base model {model.name_or_path!r}"
     try:
         with torch.random.fork_rng([]):
@@ -162,6 +170,7 @@ def load_adapter(model: Any, config: Any, name: str) -> Any:
         report = adapted.load_adapter(name, "default", is_trainable=True, torch_device="cpu")
     except (RuntimeError, ValueError) as error:
         raise InputError(f"{refusal}: {' '.join(str(error).split())[:300]}") from error
+    adapted.active_peft_config.base_model_name_or_path = _base_name(model)
     # An adapter for the text alone may leave layers of the same name in a tower untouched.
     body = path_of(adapted, model.get_decoder())
     missing = [key for key in report.missing_keys if key.startswith(body)]

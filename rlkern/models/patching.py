@@ -66,10 +66,3 @@ def wrapped(wrappers: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
             wrap_forward(module, wrapper)
             undo.callback(_uninstall, module)
         yield
-
-
-def restore_forwards(model: nn.Module) -> None:
-    """Takes every patch off the model's modules."""
-    for module in model.modules():
-        while hasattr(current_forward(module), _BELOW):
-            _uninstall(module)

@@ -1,9 +1,7 @@
 """The model that is trained, its tokeniser, and frozen replicas of it."""
 
-import copy
-import hashlib
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -13,7 +11,6 @@ import torch
 from torch import Tensor, nn
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
-from rlkern.head.checks import is_sharded
 from rlkern.models import causal_lm, lora
 from rlkern.models.batching import device_budget
 from rlkern.models.fsdp import Root, shard
@@ -25,6 +22,7 @@ from rlkern.models.saving import SAVE_DTYPES, Origin, write
 from rlkern.models.text import encode_after_reply
 from rlkern.models.text_model import make_whole, path_of, point_at_text, take_towers
 from rlkern.models.tuning import Tuning
+from rlkern.models.weights import bind, copy_modules, fingerprint, hollow, whole
 from rlkern.options import InputError
 
 _FULL = Tuning()
@@ -33,42 +31,6 @@ _FULL = Tuning()
 def compute_dtype(device: torch.device) -> torch.dtype:
     bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(False)
     return torch.bfloat16 if bf16 else torch.float32
-
-
-def whole(tensor: Tensor) -> Tensor:
-    """A weight or its optimiser state. If it is sharded, every process must ask for it."""
-    return tensor.detach().full_tensor() if is_sharded(tensor) else tensor.detach()  # type: ignore[attr-defined]
-
-
-def _copy(module: nn.Module, weight_of: Callable[[Tensor], Tensor]) -> Any:
-    """New modules, configs and buffers around `weight_of` each of the module's weights."""
-    weights = {id(p): nn.Parameter(weight_of(p), p.requires_grad) for p in module.parameters()}
-    return copy.deepcopy(module, weights)
-
-
-def _hollow(module: nn.Module) -> Any:
-    """A copy with no weights."""
-    return _copy(module, lambda weight: weight.new_empty(0)).requires_grad_(False)
-
-
-def _fingerprint(model: nn.Module) -> str:
-    """Tells whether a resumed run starts from the same weights. LoRA's A starts at random."""
-    weights = (weight for name, weight in model.named_parameters() if ".lora_A." not in name)
-    samples = torch.cat([weight.detach().flatten()[:64].float().cpu() for weight in weights])
-    return hashlib.sha256(samples.numpy().tobytes()).hexdigest()
-
-
-def bind(model: nn.Module, weights: Mapping[str, Tensor] | None) -> None:
-    """Gives a replica these tensors as its weights, with no copy; or takes its weights away."""
-    wrapped: dict[int, nn.Parameter] = {}
-    for prefix, module in model.named_modules():
-        for name, old in module._parameters.items():
-            if old is not None:
-                new = (
-                    old.new_empty(0) if weights is None else weights[f"{prefix}.{name}".lstrip(".")]
-                )
-                key = id(old if weights is None else new)
-                module._parameters[name] = wrapped.setdefault(key, nn.Parameter(new, False))
 
 
 class Policy(Network):
@@ -90,7 +52,7 @@ class Policy(Network):
         self._given, self._home, self.origin = model, model.device, Origin(model.dtype)
         device = device or self._home
         # Dropout stays off, so that the policy that is trained is the one that sampled.
-        copied = _copy(model.cpu() if tuning.fsdp else model, Tensor.detach).eval()
+        copied = copy_modules(model.cpu() if tuning.fsdp else model, Tensor.detach).eval()
         model = lora.unwrap(copied)
         adapted = None if model is copied else copied
         self._adds_lora = bool(tuning.lora_rank) and adapted is None
@@ -114,7 +76,7 @@ class Policy(Network):
             adapted = lora.add_lora(model, tuning, self._towers)
         if adapted:
             lora.fuse_adapters(model)
-        self._template, self._adapted = _hollow(nn.ModuleList([model, adapted]))
+        self._template, self._adapted = hollow(nn.ModuleList([model, adapted]))
         self._template.to(device)
         self.root = Root(model)
         shard(self.root, device, self.dtype) if tuning.fsdp else model.to(device)
@@ -143,9 +105,9 @@ class Policy(Network):
         """
         model = self.model
         auto_class = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(model.config), type(model))
-        with_towers, self._towers = _fingerprint(model), take_towers(model)
+        with_towers, self._towers = fingerprint(model), take_towers(model)
         text_alone = bool(self._towers) and auto_class is not type(model)
-        self.fingerprint = _fingerprint(model) if text_alone else with_towers
+        self.fingerprint = fingerprint(model) if text_alone else with_towers
         self._body_path = path_of(model, model.base_model) if text_alone else "model"
 
     @staticmethod
@@ -242,7 +204,7 @@ class Policy(Network):
 
     def replica(self) -> Network:
         """The same model with no weights until `bind`. It is never sharded, so it runs alone."""
-        model = _hollow(self._template)
+        model = hollow(self._template)
         head = replace(self.head, linear=model.get_submodule(path_of(self.model, self.head.linear)))
         return self.like(model, head)
 
@@ -261,9 +223,11 @@ class Policy(Network):
 
     def _assembled(self, weights: Mapping[str, Tensor]) -> tuple[Any, Any]:
         """The whole model on the host, and PEFT's wrapper if it has adapters."""
-        model, adapted = _hollow(nn.ModuleList([self._template, self._adapted])).cpu()
+        model, adapted = hollow(nn.ModuleList([self._template, self._adapted])).cpu()
         bind(model, weights)
-        towers = {path: _copy(tower, Tensor.cpu).cpu() for path, tower in self._towers.items()}
+        towers = {
+            path: copy_modules(tower, Tensor.cpu).cpu() for path, tower in self._towers.items()
+        }
         make_whole(model, towers)
         return model, adapted
 
@@ -301,6 +265,8 @@ class Policy(Network):
         for name, weight in trained.named_parameters():
             if self._adds_lora or weight.requires_grad:
                 targets[name].copy_(whole(weight))
+        if self._adds_lora or self._adapted is None:
+            setattr(given, lora.CHANGED, True)
         bind(self.model, None)
         self.model = given
         try:

@@ -11,7 +11,8 @@ from torch import Tensor
 from transformers import GenerationConfig
 from transformers.utils import cached_file
 
-from rlkern.models.loading import loading_errors
+from rlkern.models.loading import checkpoint_file
+from rlkern.models.text_model import is_multimodal
 from rlkern.options import InputError
 
 SAVE_DTYPES = ("float32", "bfloat16", "float16", "auto")
@@ -33,20 +34,10 @@ class Origin:
     files: dict[str, bytes] = field(default_factory=dict)
     unused_weights: dict[str, Tensor] = field(default_factory=dict)
 
-    @staticmethod
-    def of(name: str, dtype: torch.dtype | None) -> "Origin":
-        origin = Origin(dtype)
-        for file in _PROCESSOR_FILES if name else ():
-            with loading_errors(name):
-                path = cached_file(
-                    name,
-                    file,
-                    _raise_exceptions_for_missing_entries=False,
-                    _raise_exceptions_for_connection_errors=False,
-                )
-            if path:
-                origin.files[file] = Path(path).read_bytes()
-        return origin
+    def keep_processor_files(self, name: str, config: Any) -> None:
+        for file in _PROCESSOR_FILES if name and is_multimodal(config) else ():
+            if path := checkpoint_file(name, file):
+                self.files[file] = path.read_bytes()
 
     def keep_unused_weights(self, name: str, model: Any) -> None:
         """Those that transformers skips on purpose, such as a head for speculative decoding."""
@@ -75,9 +66,18 @@ def _cast(model: Any, dtype: torch.dtype) -> None:
             part.dtype = dtype
 
 
+def _forget_quantization(model: Any) -> None:
+    """transformers 5.17 runs a dequantisation backwards as it saves, which garbles weights."""
+    conversions = getattr(model, "_weight_conversions", None) or ()
+    steps = [step for conversion in conversions for step in getattr(conversion, "operations", ())]
+    if any("Dequantize" in type(step).__name__ for step in steps):
+        del model._weight_conversions
+
+
 def write(model: Any, origin: Origin, folder: Path, dtype: str) -> None:
     """`model` is a copy that is made for this, and is changed."""
     _cast(model, origin.dtype or torch.float32 if dtype == "auto" else getattr(torch, dtype))
+    _forget_quantization(model)
     # transformers loads generation configs that it will not save, such as a temperature without
     # sampling. Published models have them, so theirs is written without that check.
     generation, model.generation_config = model.generation_config, GenerationConfig()

@@ -13,6 +13,10 @@ def path_of(model: nn.Module, module: nn.Module) -> str:
     return next(name for name, found in model.named_modules() if found is module)
 
 
+def is_multimodal(config: Any) -> bool:
+    return config.get_text_config() is not config
+
+
 def _text_body(model: Any) -> nn.Module:
     """The outermost part that runs text alone, from the embeddings to the last hidden state."""
     text_config, head = type(model.config.get_text_config()), model.get_output_embeddings()
@@ -27,7 +31,7 @@ def _text_body(model: Any) -> nn.Module:
 
 def point_at_text(model: Any) -> None:
     """Makes `model.base_model` the text body. In a multimodal class it is a wrapper around that."""
-    if model.config.get_text_config() is not model.config or model.base_model is model:
+    if is_multimodal(model.config) or model.base_model is model:
         # Not a submodule, so no weight gets a second name.
         vars(model).update({_BODY: _text_body(model), "base_model_prefix": _BODY})
 
@@ -49,7 +53,7 @@ def _put(model: nn.Module, path: str, module: nn.Module | None) -> None:
 
 def take_towers(model: Any) -> dict[str, nn.Module]:
     """Removes what is neither text body nor head from a multimodal model; returns it by path."""
-    if model.config.get_text_config() is model.config:
+    if not is_multimodal(model.config):
         return {}
     kept = [model.base_model, model.get_output_embeddings()]
     towers = {path: model.get_submodule(path) for path in _towers(model, kept)}
