@@ -5,13 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from rlkern.integrations.trl import patch
-    from rlkern.models.scores import ModelScores, model_logprobs
+    from rlkern.models.logprobs import ModelHead, ModelScores, model_head, model_logprobs
     from rlkern.ops import *  # noqa: F403
 
 __all__ = [  # noqa: F405
     "DPOLoss",
     "GRPOLoss",
     "LossOutput",
+    "ModelHead",
     "ModelScores",
     "ShapedRewards",
     "TokenScores",
@@ -20,6 +21,7 @@ __all__ = [  # noqa: F405
     "group_advantages",
     "grpo_loss",
     "linear_logprobs",
+    "model_head",
     "model_logprobs",
     "patch",
     "sft_loss",
@@ -29,8 +31,10 @@ __all__ = [  # noqa: F405
 ]
 
 _HOMES = {
-    "ModelScores": "models.scores",
-    "model_logprobs": "models.scores",
+    "ModelHead": "models.logprobs",
+    "ModelScores": "models.logprobs",
+    "model_head": "models.logprobs",
+    "model_logprobs": "models.logprobs",
     "patch": "integrations.trl",
 }
 

@@ -6,8 +6,8 @@ through transformers' interface. Nothing stays on the model after a pass.
 
 import inspect
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, nullcontext
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -15,19 +15,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
-from transformers import AttentionInterface, PreTrainedConfig
+from transformers import AttentionInterface
 
 from rlkern.kernels.tensors import autocast_dtype
-from rlkern.models.mixers import Attention, Layer, Mixer
+from rlkern.models.compiling import Compiler
+from rlkern.models.layers import checkpointed
+from rlkern.models.mixers import IMPLEMENTATION, MIXERS, OFFSETS, Attention, Layer, Mixer
 from rlkern.models.packing import pack
 from rlkern.models.padding import on_device
-from rlkern.models.patching import wrapped
+from rlkern.models.patching import attention_named, configs_of, wrapped
 from rlkern.models.prefixes import Tokens
 from rlkern.models.rope import rope_by_row
-
-IMPLEMENTATION = "rlkern_packed"
-MIXERS = "rlkern_mixers"  # the keyword: each module's mixer, or inside one layer just its own
-OFFSETS = "rlkern_offsets"  # each token's position less its place in the row
 
 
 class Plan(NamedTuple):
@@ -56,24 +54,6 @@ def _attention(
 
 
 AttentionInterface.register(IMPLEMENTATION, _attention)
-
-
-def configs_of(model: nn.Module) -> list[Any]:
-    found = (vars(module).get("config") for module in model.modules())
-    return list({id(c): c for c in found if isinstance(c, PreTrainedConfig)}.values())
-
-
-@contextmanager
-def attention_named(name: str, configs: Iterable[Any]) -> Iterator[None]:
-    """Sets each config alone: the public property would also overwrite its sub-configs."""
-    before = [(config, config._attn_implementation) for config in configs]
-    try:
-        for config, _ in before:
-            config._attn_implementation_internal = name
-        yield
-    finally:
-        for config, implementation in before:
-            config._attn_implementation_internal = implementation
 
 
 @cache
@@ -127,6 +107,7 @@ class PackedModel:
         self.layers, self.rope_limit = plan.layers, plan.rope_limit
         self.modules = [model.get_submodule(name) for name in plan.names]
         self.configs = configs_of(model)
+        self.use(None)
         self._wrappers = {
             module: partial(
                 _attend if isinstance(layer, Attention) else _recur,
@@ -136,11 +117,32 @@ class PackedModel:
             for module, layer in zip(self.modules, self.layers, strict=True)
         }
 
+    @property
+    def compiled(self) -> bool:
+        """Whether passes run compiled layers. Setting it makes no check against eager ones."""
+        return bool(self._compiled_layers and self.compiler and not self.compiler.failure)
+
+    @compiled.setter
+    def compiled(self, wanted: bool) -> None:
+        self.use((self.compiler or Compiler()) if wanted else None)
+
+    def use(self, compiler: Compiler | None) -> int:
+        """Compiles with this from now on, and returns the number of layers that it takes."""
+        self.compiler = compiler
+        found = compiler.wrappers(self.model, self.modules, self.layers) if compiler else {}
+        self._compiled_layers = found
+        return len(found)
+
     def hidden(
-        self, ids: Tensor, positions: Tensor, mixers: Sequence[Mixer], long: Tensor | None = None
+        self,
+        ids: Tensor,
+        positions: Tensor,
+        mixers: Sequence[Mixer],
+        long: Tensor | None = None,
+        checkpointing: bool = False,
     ) -> Tensor:
         """The last hidden state of each of `ids`, [N, H]. `long` is as in `rope_by_row`."""
-        output = self.run(self.model.base_model, ids, positions, mixers, long)
+        output = self.run(self.model.base_model, ids, positions, mixers, long, checkpointing)
         return output.last_hidden_state.squeeze(0)
 
     def pack(
@@ -167,13 +169,16 @@ class PackedModel:
         positions: Tensor,
         mixers: Sequence[Mixer],
         long: Tensor | None = None,
+        checkpointing: bool = False,
     ) -> Any:
         """The output of `call`, which is the model, a part of it or a wrapper such as DDP."""
         inputs: dict[str, Any] = {MIXERS: dict(zip(self.modules, mixers, strict=True))}
         if self.plan.by_place:
             inputs[OFFSETS] = positions - torch.arange(len(positions), device=positions.device)
         with (
-            self._mixing(),
+            wrapped(self._wrappers),
+            wrapped(self._compiled_layers),
+            checkpointed(self.model) if checkpointing else nullcontext(),
             attention_named(IMPLEMENTATION, self.configs),
             rope_by_row(self.model, None if long is None else long[None]),
         ):
@@ -185,16 +190,13 @@ class PackedModel:
             torch.autograd.graph.register_multi_grad_hook(results, self._until_done, mode="any")
         return output
 
-    def _mixing(self) -> AbstractContextManager[None]:
-        return wrapped(self._wrappers)
-
     def _until_done(self, _: Any) -> None:
         """Lets the modules see their mixers during a backward pass, which may recompute them.
 
         This serves any kind of checkpointing. A call that has no mixers runs as it always does.
         """
         patches = ExitStack()
-        patches.enter_context(self._mixing())
+        patches.enter_context(wrapped(self._wrappers))
 
         def done() -> None:
             patches.close()

@@ -15,12 +15,12 @@ from rlkern.models.patching import replace_forward, wrapped
 from rlkern.options import InputError
 
 
-def _marked(model: Any) -> list[nn.Module]:
+def marked_layers(model: Any) -> list[nn.Module]:
     return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
 
 
 def decoder_layers(model: Any) -> list[nn.Module]:
-    if not (layers := _marked(model)):
+    if not (layers := marked_layers(model)):
         raise unsupported(model, "it does not mark its layers, which checkpointing and FSDP need")
     return layers
 
@@ -64,4 +64,4 @@ def add_liger(model: Any, device: torch.device) -> None:
 def checkpointed(model: Any) -> AbstractContextManager[None]:
     """Layers that run in this block keep only their inputs, and run again in backward."""
     # transformers' own switch works only in training mode, which would turn dropout on.
-    return wrapped(dict.fromkeys(_marked(model), partial(checkpoint, use_reentrant=False)))
+    return wrapped(dict.fromkeys(marked_layers(model), partial(checkpoint, use_reentrant=False)))

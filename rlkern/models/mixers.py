@@ -9,6 +9,10 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
+IMPLEMENTATION = "rlkern_packed"  # of attention, in transformers' registry
+MIXERS = "rlkern_mixers"  # the keyword: each module's mixer, or inside one layer just its own
+OFFSETS = "rlkern_offsets"  # each token's position less its place in the row
+
 
 @dataclass(frozen=True)
 class Attention:

@@ -1,7 +1,7 @@
 """A causal LM that gives the hidden state before each token of a completion."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from itertools import compress
 from typing import Any, NamedTuple, Protocol
 
@@ -54,6 +54,7 @@ class Network:
         self.dtype = torch.float32  # of the matmuls
         self.packed: PackedModel | None = None
         self.why_plain = "it has not been probed"
+        self.why_eager = "no long run is planned"
         self.checkpointing = False  # of every pass
         self.default_budget = CPU_TOKENS
         self._budget: int | None = None  # that the last micro-batches were cut to
@@ -78,14 +79,19 @@ class Network:
             for layer in self.packed.layers
             if isinstance(layer, Attention)
         }
-        return f"packed, with {' and '.join(sorted(kernels)) or 'no attention'}"
+        attention = " and ".join(sorted(kernels)) or "no attention"
+        failure = self.packed.compiler and self.packed.compiler.failure
+        layers = f"not compiled, because {failure or self.why_eager}"
+        return f"packed, with {attention}; {'compiled' if self.packed.compiled else layers}"
 
     def like(self, model: Any, head: Head) -> "Network":
         """A network for a copy of this one's model, which runs in the same way."""
         copy = Network(model, head)
-        copy.packed = self.packed and PackedModel(model, self.packed.plan)
+        if self.packed:
+            copy.packed = PackedModel(model, self.packed.plan)
+            copy.packed.use(self.packed.compiler)
         copy.dtype, copy.why_plain = self.dtype, self.why_plain
-        copy.default_budget = self.default_budget
+        copy.why_eager, copy.default_budget = self.why_eager, self.default_budget
         return copy
 
     def micro_batches(self, units: Sequence[Unit], budget: int | None) -> Iterator[list[int]]:
@@ -104,19 +110,19 @@ class Network:
         lengths, inputs = list(map(len, sequences)), [sequence[:-1] for sequence in sequences]
         if self.packed:
             arguments, paths = self.packed.pack(inputs, lengths, self.device)
-            with self._saving_memory(len(arguments[0])):
-                return self.packed.hidden(*arguments), paths
+            return self.packed.hidden(*arguments, self._recomputes(len(arguments[0]))), paths
         ids, mask = pad(inputs, self.device)
         limit = rope_limit(self.model)
         long = on_device(lengths, self.device)[:, None] > limit if limit else None
-        with rope_by_row(self.model, long), self._saving_memory(ids.numel()):
+        layers = checkpointed(self.model) if self._recomputes(ids.numel()) else nullcontext()
+        with rope_by_row(self.model, long), layers:
             out = self.model.base_model(input_ids=ids, attention_mask=mask.long(), use_cache=False)
         paths = [row * ids.shape[1] + np.arange(len(tokens)) for row, tokens in enumerate(inputs)]
         return out.last_hidden_state.flatten(0, 1), paths
 
-    def _saving_memory(self, tokens: int) -> AbstractContextManager[None]:
+    def _recomputes(self, tokens: int) -> bool:
         wanted = self.checkpointing or tokens > (self._budget or self.default_budget)
-        return checkpointed(self.model) if wanted and torch.is_grad_enabled() else nullcontext()
+        return wanted and torch.is_grad_enabled()
 
     def head_input(self, rows: Sequence[Scored]) -> HeadInput:
         hidden, paths = self.hidden([row.prompt + row.completion for row in rows])

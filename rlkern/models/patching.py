@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 from torch import nn
+from transformers import PreTrainedConfig
 
 _BELOW = "rlkern_below"  # on a patch: what the instance held before it, or None
 
@@ -42,7 +43,9 @@ def replace_forward(module: nn.Module, forward: Callable[..., Any]) -> None:
 
 def wrap_forward(module: nn.Module, wrapper: Callable[..., Any]) -> None:
     """From now on `module(*args)` runs `wrapper(inner, *args)`, where `inner` is what it ran."""
-    _install(module, partial(wrapper, current_forward(module)))
+    # Not the bound method, by whose identity torch.compile would tell each call from the last.
+    inner = vars(module).get(_slot(module)) or partial(type(module).forward, module)
+    _install(module, partial(wrapper, inner))
 
 
 @contextmanager
@@ -66,3 +69,21 @@ def wrapped(wrappers: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
             wrap_forward(module, wrapper)
             undo.callback(_uninstall, module)
         yield
+
+
+def configs_of(model: nn.Module) -> list[Any]:
+    found = (vars(module).get("config") for module in model.modules())
+    return list({id(c): c for c in found if isinstance(c, PreTrainedConfig)}.values())
+
+
+@contextmanager
+def attention_named(name: str, configs: Iterable[Any]) -> Iterator[None]:
+    """Sets each config alone: the public property would also overwrite its sub-configs."""
+    before = [(config, config._attn_implementation) for config in configs]
+    try:
+        for config, _ in before:
+            config._attn_implementation_internal = name
+        yield
+    finally:
+        for config, implementation in before:
+            config._attn_implementation_internal = implementation

@@ -13,11 +13,12 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
 from rlkern.models import causal_lm, lora
 from rlkern.models.batching import device_budget
+from rlkern.models.compiling import Compiler, repays
 from rlkern.models.fsdp import Root, shard
 from rlkern.models.layers import add_liger, decoder_layers, fuse_norms
 from rlkern.models.lm_head import find_head, unsupported
 from rlkern.models.network import Network
-from rlkern.models.probing import probe_packing
+from rlkern.models.probing import check_compiled, probe_packing
 from rlkern.models.saving import SAVE_DTYPES, Origin, write
 from rlkern.models.text import encode_after_reply
 from rlkern.models.text_model import make_whole, path_of, point_at_text, take_towers
@@ -97,6 +98,26 @@ class Policy(Network):
         if tuning.fsdp:
             self.root.reshard()  # type: ignore[operator]  # only a backward pass does so unasked
         self.packed, self.why_plain = (None, found) if isinstance(found, str) else (found, "")
+        if tuning.compile is not None:
+            self.plan_run(0)
+
+    def plan_run(self, tokens: int) -> bool:
+        """Compiles the layers if `tuning.compile` says so, or a run of `tokens` a rank repays it.
+
+        Returns whether they are compiled. Every rank calls this with the same number, before it
+        makes replicas or gradients.
+        """
+        wanted = self.tuning.compile
+        if wanted is None:
+            wanted = repays(self.model, self.device, tokens)
+        if self.packed and wanted and not self.packed.compiler:
+            self.why_eager = "none of its layers has just attention to mix tokens"
+            with self.autocast():
+                check_compiled(self.packed, self.root, self.device, self.dtype, Compiler())
+        elif self.tuning.compile is not True:
+            asked = self.tuning.compile is False
+            self.why_eager = "that is turned off" if asked else "the run is too short to repay it"
+        return bool(self.packed and self.packed.compiled)
 
     def _set_towers_aside(self) -> None:
         """A run's checkpoints identify and name weights as AutoModelForCausalLM's class has them.

@@ -1,4 +1,4 @@
-"""Checks, on a few tokens and on the model's own device, that packing gives the model's logits."""
+"""Checks, on a few tokens and on the model's device, that the fast paths give its own results."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rlkern.head.checks import is_sharded
+from rlkern.models.compiling import Compiler
 from rlkern.models.forward import PackedModel
 from rlkern.models.lm_head import output_logits
 from rlkern.models.padding import pad
@@ -72,3 +74,37 @@ def probe_packing(
     except FAILURES as error:
         return f"a packed pass raises {type(error).__name__}: {error}".splitlines()[0]
     return packed if same else "a packed pass does not give its own logits"
+
+
+def _states_and_gradients(packed: PackedModel, root: Any, device: torch.device) -> list[Tensor]:
+    """The hidden states, and this rank's part of the gradients of the first trained matrices."""
+    # A row that starts with the padding token's zeros has gradients that overflow in a deep model.
+    padding = getattr(packed.model.get_input_embeddings(), "padding_idx", None)
+    sequences = [(6 if padding == 5 else 5, *sequence * 4) for sequence in SEQUENCES]
+    inputs, _ = packed.pack(sequences, list(map(len, sequences)), device)
+    with torch.enable_grad():
+        hidden = root(lambda: packed.hidden(*inputs))
+        weights = torch.arange(hidden.numel(), device=hidden.device).view_as(hidden).sin()
+        loss = (hidden * weights).sum()
+    if loss.requires_grad:
+        with torch.autocast(device.type, enabled=False):
+            loss.backward()
+    trained = [p for p in packed.model.parameters() if p.grad is not None and p.dim() > 1]
+    grads: list[Any] = [weight.grad for weight in trained[:8]]
+    packed.model.zero_grad()
+    parts = [(grad.to_local() if is_sharded(grad) else grad).flatten().float() for grad in grads]
+    return [hidden.detach(), *([torch.cat(parts)] if parts else [])]
+
+
+def check_compiled(
+    packed: PackedModel, root: Any, device: torch.device, dtype: torch.dtype, compiler: Compiler
+) -> None:
+    """Gives `packed` the compiler, marked as failed unless it gives the results of eager layers.
+
+    `root(function)` runs a pass. Every rank calls this together.
+    """
+    expected = _states_and_gradients(packed, root, device)
+    if packed.use(compiler):
+        pairs = zip(_states_and_gradients(packed, root, device), expected, strict=True)
+        if not (compiler.failure or all(close(a, b, dtype) for a, b in pairs)):
+            compiler.failure = "compiled layers do not give the results of eager ones"

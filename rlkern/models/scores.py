@@ -6,27 +6,18 @@ usual. Only the head's linear layer is replaced, by one that scores and returns 
 
 import warnings
 from collections.abc import Callable
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 
-from rlkern.head.checks import IGNORE_INDEX, check_tensor, check_unsynced, is_sharded, mask_faults
+from rlkern.head.checks import is_sharded
 from rlkern.models.lm_head import output_logits, plain_linears, probe, stand_in, unsupported
 from rlkern.models.patching import replaced
-from rlkern.ops import linear_logprobs, token_logprobs
-from rlkern.options import InputError
 
 _PROBED: WeakKeyDictionary[nn.Module, tuple[float, float | None] | str] = WeakKeyDictionary()
 Scores = tuple[Tensor | None, ...]
-
-
-class ModelScores(NamedTuple):
-    logprobs: Tensor
-    entropy: Tensor | None
-    aux_loss: Tensor | None  # a mixture of experts' balancing loss, with output_router_logits
 
 
 class _Emit(torch.autograd.Function):
@@ -51,7 +42,10 @@ class _Receive(torch.autograd.Function):
     def forward(ctx: Any, passed: list[Scores], logits: Tensor, scores: Scores) -> Scores:
         ctx.passed, ctx.zeros = passed, logits.new_zeros(()).expand(logits.shape)
         ctx.set_materialize_grads(False)
-        return tuple(score if score is None else score.detach().clone() for score in scores)
+        received = tuple(score if score is None else score.detach() for score in scores)
+        pairs = zip(received, scores, strict=True)
+        ctx.mark_non_differentiable(*(a for a, b in pairs if b is not None and not b.requires_grad))
+        return received
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> Any:
@@ -59,8 +53,8 @@ class _Receive(torch.autograd.Function):
         return None, ctx.zeros, None
 
 
-def _transform(
-    model: Any, linears: list[nn.Linear], run: Callable[[], Any]
+def head_transform(
+    model: Any, run: Callable[[], Any], cast_only: bool = False
 ) -> tuple[float, float | None] | None:
     """The head's scale and softcap, probed once for each head. None if it cannot be fused."""
     head = model.get_output_embeddings()
@@ -68,7 +62,7 @@ def _transform(
     if key not in _PROBED:
         if any(hasattr(p, "ds_id") or hasattr(p, "_fsdp_flattened") for p in key.parameters()):
             raise unsupported(model, "its head is sharded by DeepSpeed ZeRO-3 or FSDP1; use FSDP2")
-        found = probe(linears, run)
+        found = probe(plain_linears(head, cast_only=cast_only), run)
         _PROBED[key] = found if isinstance(found, str) else found[:2]
         if isinstance(found, str):
             message = f"rlkern uses the full logits of {type(model).__name__}, because {found}"
@@ -81,16 +75,18 @@ def score_forward(
     model: Any,
     run: Callable[[], Any],
     from_hidden: Callable[..., Scores],
-    from_logits: Callable[[Tensor], Scores],
+    from_logits: Callable[[Tensor], Scores] | None,
     *,
     cast_only: bool = False,
+    copied: bool = True,
 ) -> tuple[Scores, Any]:
     """Returns the scores and the output of `run()`, which is a forward pass of `model`.
 
     `from_hidden(hidden, weight, bias=, logit_scale=, softcap=)` scores inside the head's call.
+    Unless `copied`, the scores share their memory with what it returned.
     """
     linears = plain_linears(model.get_output_embeddings(), cast_only=cast_only)
-    transform = _transform(model, linears, run)
+    transform = head_transform(model, run, cast_only)
     found: list[Scores] = []
     passed: list[Scores] = []
 
@@ -106,97 +102,10 @@ def score_forward(
     logits = output_logits(output)
     if found:
         (scores,) = found
-        return _Receive.apply(passed, logits, scores), output
+        scores = _Receive.apply(passed, logits, scores)
+        return tuple(s.clone() if copied and s is not None else s for s in scores), output
+    assert from_logits
     weight: Any = getattr(model.get_output_embeddings(), "weight", None)
     if is_sharded(weight) and logits.shape[-1] == len(weight.to_local()) < len(weight):
         raise unsupported(model, "its logits are one rank's shard; give its head a DTensor output")
     return from_logits(logits), output
-
-
-def _unwrapped(model: Any) -> Any:
-    if isinstance(model, nn.DataParallel):
-        raise unsupported(model, "use DistributedDataParallel")
-    while not hasattr(model, "get_output_embeddings"):
-        if not hasattr(model, "module"):
-            raise TypeError(f"model must be a transformers causal LM, not {type(model).__name__}")
-        model = model.module
-    if getattr(model.config, "is_encoder_decoder", False):
-        raise unsupported(model, "it is an encoder-decoder, not a causal LM")
-    return model
-
-
-def _flags(name: str, flags: Tensor, ids: Tensor, *widths: int) -> Tensor:
-    check_tensor(name, flags, *((len(ids), width) for width in widths), device=ids.device)
-    check_unsynced(mask_faults(name, flags))
-    return flags.bool()
-
-
-def model_logprobs(
-    model: Any,
-    input_ids: Tensor,
-    *,
-    attention_mask: Tensor | None = None,
-    mask: Tensor | None = None,
-    entropy: bool = False,
-    temperature: float = 1.0,
-    memory_budget: int | None = None,
-    backend: str = "auto",
-    **model_inputs: Any,
-) -> ModelScores:
-    """log p(input_ids[:, t + 1] | the tokens before it), [B, L - 1], and 0 where not scored.
-
-    `mask` chooses the tokens to score: [B, L] like `input_ids`, or [B, L - 1] like the result.
-    Padding and each row's first token are never scored. `model_inputs` go to the model. A head that
-    cannot be fused is scored from the model's own logits, with one warning.
-    """
-    inner = _unwrapped(model)
-    check_tensor("input_ids", input_ids, kind="integer")
-    if input_ids.dim() != 2 or input_ids.shape[1] == 0:
-        raise InputError(f"input_ids must have shape [B, L], not {list(input_ids.shape)}")
-    for name in ("labels", "logits_to_keep", "past_key_values", "cache", "use_cache"):
-        if (value := model_inputs.pop(name, None)) is not None and value is not False:
-            raise InputError(f"{name} cannot be passed to model_logprobs")
-    length, labels, order = input_ids.shape[1], input_ids.long(), None
-    if mask is not None:
-        wanted = _flags("mask", mask, input_ids, length, length - 1)
-        labels = labels.where(
-            nn.functional.pad(wanted, (length - wanted.shape[1], 0)), IGNORE_INDEX
-        )
-    if attention_mask is not None:
-        real = _flags("attention_mask", attention_mask, input_ids, length)
-        labels = labels.where(real & (real.cumsum(1) > 1), IGNORE_INDEX)
-        if not any(isinstance(value, Tensor) for value in model_inputs.values()):
-            # Padding on the right changes nothing in any causal model. On the left it can.
-            order = real.int().argsort(dim=1, stable=True, descending=True)
-            given = (input_ids, attention_mask, labels)
-            input_ids, attention_mask, labels = (tensor.gather(1, order) for tensor in given)
-        model_inputs["attention_mask"] = attention_mask
-
-    # Every position is passed, the last with no target, so that no slice has to be copied.
-    targets = nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORE_INDEX)
-    options: dict[str, Any] = {"entropy": entropy, "temperature": temperature, "backend": backend}
-
-    def aligned(rows: Tensor) -> Tensor:
-        """Prompt tuning puts positions of its own before the real ones."""
-        return nn.functional.pad(
-            targets.to(rows.device), (rows.shape[1] - length, 0), value=IGNORE_INDEX
-        )
-
-    def from_hidden(hidden: Tensor, weight: Tensor, **head: Any) -> Scores:
-        return linear_logprobs(
-            hidden, weight, aligned(hidden), memory_budget=memory_budget, **options, **head
-        )
-
-    def restored(scores: Tensor) -> Tensor:
-        scores = scores[:, -length:-1].to(input_ids.device)
-        if order is None:
-            return scores
-        return scores.new_zeros(order.shape).scatter(1, order[:, 1:], scores)[:, 1:]
-
-    run = partial(model, input_ids=input_ids, use_cache=False, **model_inputs)
-    scores, output = score_forward(
-        inner, run, from_hidden, lambda z: token_logprobs(z, aligned(z), **options)
-    )
-    logprobs, entropies = (own if own is None else restored(own) for own in scores)
-    assert logprobs is not None
-    return ModelScores(logprobs, entropies, getattr(output, "aux_loss", None))

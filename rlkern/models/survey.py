@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from rlkern.kernels.tensors import autocast_dtype
-from rlkern.models.forward import MIXERS, Plan, attention_named, cache_keyword, configs_of
-from rlkern.models.mixers import Attention, Layer, Recurrence
-from rlkern.models.patching import wrapped
+from rlkern.models.forward import Plan, cache_keyword
+from rlkern.models.mixers import MIXERS, Attention, Layer, Recurrence
+from rlkern.models.patching import attention_named, configs_of, wrapped
 from rlkern.models.rope import rope_limit
 
 _IMPLEMENTATION = "rlkern_survey"

@@ -12,3 +12,4 @@ class Tuning:
     liger: bool = False
     seed: int = 0
     lora_targets: tuple[str, ...] = ()
+    compile: bool | None = None  # the layers; None does so if the planned run repays it

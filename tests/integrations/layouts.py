@@ -11,11 +11,13 @@ from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_modul
 
 import rlkern
 from tests import oracle, tiny
+from tests.test_forward import tokens_run
 
 warnings.filterwarnings("error", "rlkern uses the full logits")
 MESH = dist.device_mesh.init_device_mesh("cpu", (2,))
 RANK = dist.get_rank()
 IDS = torch.randint(3, 16, (4, 6), generator=torch.Generator().manual_seed(0))
+IDS[:, :2] = torch.tensor([3, 3, 4, 4])[:, None]  # each rank's rows share a prefix
 
 
 def whole(tensor):
@@ -35,16 +37,29 @@ def colwise(**options):
     return lambda model: parallelize_module(model, MESH, {"lm_head": ColwiseParallel(**options)})
 
 
+def by_logprobs(model, ids):
+    return rlkern.model_logprobs(model, ids, entropy=True, memory_budget=1000)
+
+
+def by_head(model, ids):
+    head = rlkern.model_head(model, ids)
+    return rlkern.linear_logprobs(
+        head.hidden, head.weight, head.targets, mask=head.mask, entropy=True, **head.options
+    )
+
+
 def check_model(wrap, *, same_batch=False, frozen=False, tolerance=1e-4):
     plain, model = (
         tiny.model("gemma2", final_logit_softcapping=2.0, tie_word_embeddings=False) for _ in "ab"
     )
     for own in (plain, model):
         own.lm_head.requires_grad_(not frozen)
-    wrapped = wrap(model)
-    for _ in range(2):  # the first call probes, and the second adds to the gradients
+    model.train().gradient_checkpointing_enable({"use_reentrant": False})
+    counts, wrapped = tokens_run(model), wrap(model)
+    for score in (by_logprobs, by_head, by_logprobs):  # the first call probes; the gradients add up
         ids = IDS if same_batch else IDS[2 * RANK : 2 * RANK + 2]
-        scores = rlkern.model_logprobs(wrapped, ids, entropy=True, memory_budget=1000)
+        scores = score(wrapped, ids)
+        assert counts[-1] == 5 * len(ids) - 2 * (len(ids) // 2)
         (scores.logprobs + scores.entropy).mean().backward()
         sum(oracle.logit_scores(plain(IDS).logits[:, :-1], IDS[:, 1:])).mean().backward()
     ours, expected = (
