@@ -158,6 +158,14 @@ def test_a_4_bit_checkpoint_is_refused_before_its_weights_are_read(settings, tmp
         Policy.load(tmp_path, CPU)
 
 
+def test_a_missing_folder_or_another_kind_of_model_gets_one_line(tmp_path):
+    transformers.T5Config(vocab_size=len(tiny.WORDS)).save_pretrained(tmp_path)
+    tiny.tokenizer().save_pretrained(tmp_path)
+    for folder, cause in [(tmp_path / "typo", "no such folder"), (tmp_path, "T5Config")]:
+        with pytest.raises(InputError, match=rf"^cannot load the model .*{cause}.*$"):
+            Policy.load(folder, CPU)
+
+
 def as_mxfp4(key, weight):
     """Random 4-bit codes in place of the experts' weights, and the values that they stand for."""
     if not key.endswith(("experts.gate_up_proj", "experts.down_proj")):

@@ -15,7 +15,10 @@ def loading_errors(name: str) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError) as error:
-        raise InputError(f"cannot load the model {name!r}: {error}") from error
+        no_folder = str(name).startswith(("/", ".", "~")) and not Path(name).is_dir()
+        # transformers may go on to list every architecture that it knows.
+        cause = "there is no such folder" if no_folder else str(error).partition("\nModel type")[0]
+        raise InputError(f"cannot load the model {name!r}: {cause}") from error
 
 
 def checkpoint_file(name: str, file: str) -> Path | None:

@@ -33,7 +33,7 @@ def _adapted(layer: Any, x: Tensor) -> Tensor:
     return out.addmm_(low, up.T, alpha=layer.scaling["default"]).unflatten(0, x.shape[:-1])
 
 
-def fuse_adapters(model: nn.Module) -> None:
+def fuse_adapters(model: Any) -> None:
     """Speeds up each layer that has one plain adapter. Others, such as DoRA, keep PEFT's code."""
     from peft.tuners.lora import Linear
 

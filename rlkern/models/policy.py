@@ -55,7 +55,7 @@ class Policy(Network):
         # Dropout stays off, so that the policy that is trained is the one that sampled.
         copied = copy_modules(model.cpu() if tuning.fsdp else model, Tensor.detach).eval()
         model = lora.unwrap(copied)
-        adapted = None if model is copied else copied
+        adapted: Any = None if model is copied else copied
         self._adds_lora = bool(tuning.lora_rank) and adapted is None
         self.tokenizer = tokenizer
         self.tuning = lora.continued(adapted, tuning) if adapted else tuning
