@@ -19,7 +19,7 @@ def chart(lines: list[str]) -> str:
     parts = [f'<text x="12" y="22" font-size="12">{escape(title)}</text>']
     for i, name in enumerate(sorted(times, key=times.__getitem__)):
         y, width = 38 + 26 * i, 440 * times[name] / max(times.values())
-        label = "bare products" if name == "bare" else escape(name)
+        label = "bare matmuls" if name == "bare" else escape(name)
         colour, seconds = COLOURS.get(name, "#7d8590"), times[name]
         figure = f"{1000 * seconds:.0f} ms ({seconds / times['bare']:.2f}x)"
         parts += [

@@ -11,7 +11,7 @@ from rlkern.cli.bench.providers import PROVIDERS, UnsupportedError
 
 GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if GPU else "cpu")
-# Without bf16 instructions a CPU takes minutes over the peers' bf16 products, hence few tokens.
+# Without bf16 instructions a CPU takes minutes over the peers' bf16 matmuls, hence few tokens.
 SHAPES = (
     [(8192, 4096, 151936, "bfloat16")]
     if GPU
