@@ -1,4 +1,4 @@
-"""The head's autograd functions, one for each schedule that `schedule` can choose."""
+"""The autograd functions that carry out what `schedule` chooses."""
 
 import warnings
 from collections.abc import Callable

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from rlkern.head.arguments import Arguments
 from rlkern.head.chunks import cut_chunks
-from rlkern.kernels import backends, head
+from rlkern.kernels import head
 from rlkern.kernels.head.contract import Form, Rows, ScoredChunk
 from rlkern.kernels.head.gradients import Gradients, Inputs, Needs
 from rlkern.kernels.tensors import large_empty, score_dtype
@@ -34,13 +34,13 @@ class ChunkLoop:
         self.layout = cut_chunks(args, kernel.vocab, capacity, balance=balance)
         self.chunks = [chunk for group in self.layout.groups for chunk in group]
         self.form: Form = "factored" if kernel.can_factor and not args.entropy_grad else "logits"
-        self.outputs = hidden.new_zeros(len(kernel.output_names), len(hidden), dtype=self.wide)
+        self.outputs = hidden.new_zeros(len(kernel.output_names), hidden.shape[0], dtype=self.wide)
         self.buffer: Tensor | None = None
         self.kept: tuple[slice, ScoredChunk] | None = None
 
     def results(self) -> tuple[Tensor, ...]:
         """The kernel's outputs so far, 0 elsewhere, each in the shape of the targets."""
-        return tuple(row.clone().view(self.args.targets.shape) for row in self.outputs)
+        return tuple(row.clone().view(self.args.targets.shape) for row in self.outputs.unbind())
 
     def release(self) -> None:
         self.buffer = self.kept = None
@@ -51,8 +51,7 @@ class ChunkLoop:
         hidden, weight, _ = self.inputs
         direct = final and terms <= 1
         dtypes = (hidden.dtype if final else self.wide, weight.dtype if direct else self.wide)
-        backend = backends.choose(self.args.backend, hidden.device, self.args.dtype)
-        grads = Gradients(self.inputs, needs, (*dtypes, self.wide), backend)
+        grads = Gradients(self.inputs, needs, (*dtypes, self.wide), self.args.backend)
         if grads.hidden is not None and self.layout.live < len(hidden):
             grads.hidden.zero_()
         return grads
@@ -89,5 +88,5 @@ class ChunkLoop:
         if self.buffer is None:
             most = max(chunk.stop - chunk.start for chunk in self.chunks)
             self.buffer = large_empty(self.inputs.weight, (most, self.stride), self.kernel.dtype)
-        block = self.buffer[: len(rows.targets), : len(self.inputs.weight)]
+        block = self.buffer[: rows.targets.shape[0], : self.inputs.weight.shape[0]]
         return self.kernel.score(rows, block, form, again=again)

@@ -3,6 +3,7 @@
 import os
 from functools import cache
 from importlib import import_module
+from types import ModuleType
 
 import torch
 
@@ -60,3 +61,11 @@ def choose(name: str, device: torch.device, dtype: torch.dtype) -> str:
         if not (reason := obstacle(candidate, device, dtype)):
             return candidate
     raise InputError(f"backend={name!r} cannot run: {reason}")
+
+
+def triton_or_reference(
+    package: str, name: str, device: torch.device, dtype: torch.dtype
+) -> ModuleType:
+    """The selection of an operation that has only these two forms."""
+    form = "triton" if choose(name, device, dtype) in TRITON else "reference"
+    return import_module(f"{package}.{form}")

@@ -1,16 +1,7 @@
 """The packed DeBERTa encoder's `attend` and `add_norm`. `reference` gives the formulas."""
 
-from types import ModuleType
+from functools import partial
 
-import torch
+from rlkern.kernels.backends import triton_or_reference
 
-from rlkern.kernels import backends
-from rlkern.kernels.deberta import reference
-
-
-def select(backend: str, device: torch.device, dtype: torch.dtype) -> ModuleType:
-    if backends.choose(backend, device, dtype) not in backends.TRITON:
-        return reference
-    from rlkern.kernels.deberta import triton
-
-    return triton
+select = partial(triton_or_reference, __name__)

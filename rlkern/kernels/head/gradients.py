@@ -24,7 +24,6 @@ class Gradients:
     def __init__(
         self, inputs: Inputs, needs: Needs, dtypes: Sequence[torch.dtype], backend: str
     ) -> None:
-        """`backend` is one of `backends.NAMES`."""
         self.backend, self.started = backend, False
         self.dtypes = [None if tensor is None else tensor.dtype for tensor in inputs]
         self.hidden, self.weight, self.bias = (
@@ -49,7 +48,7 @@ class Gradients:
         ]
 
     def _scale_into(self, total: Tensor, scale: Tensor, out: Tensor) -> Tensor:
-        if self.backend in backends.TRITON:
+        if backends.choose(self.backend, total.device, total.dtype) in backends.TRITON:
             from rlkern.kernels.head.triton_scaling import scale_into
 
             return scale_into(total, scale, out)

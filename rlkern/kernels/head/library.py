@@ -48,7 +48,9 @@ class LibraryHead:
         entropy_grad: Tensor | None,
         grads: Gradients,
     ) -> None:
-        hidden, block, picked, stats = (tensor[: len(rows.targets)] for tensor in chunk[1:5])
+        count, kept = rows.targets.shape[0], (chunk.hidden, chunk.block, chunk.picked, chunk.stats)
+        whole = count == chunk.block.shape[0]
+        hidden, block, picked, stats = kept if whole else (tensor[:count] for tensor in kept)
         if rows.holes:
             logprob_grad = logprob_grad.masked_fill(rows.targets < 0, 0)
         # From here on, dLoss/dlogits = factor * block.
