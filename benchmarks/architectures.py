@@ -10,7 +10,6 @@ import sys
 import warnings
 from collections import defaultdict
 from contextlib import suppress
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -21,8 +20,8 @@ import rlkern
 from rlkern.models.policy import Policy
 from rlkern.options import InputError
 from rlkern.rollout.local import Engine
-from rlkern.rollout.rollouts import Rollouts
-from rlkern.rollout.sampler import Sampling
+from rlkern.rollout.sampler import Request, Sampling, generate
+from rlkern.rollout.trajectory import Trajectory
 
 VOCAB, MOST_PARAMETERS = 128, 30_000_000
 _NAMES = {
@@ -146,17 +145,20 @@ def trainer_verdict(kind: str) -> str:
     # A tied head this large would repeat one token, with a log-prob of 0 however it is computed.
     for parameter in (model.get_output_embeddings() or torch.nn.Identity()).parameters():
         parameter.data /= 8
-    tokenizer = SimpleNamespace(eos_token_id=0, decode=lambda *_, **__: "")
     twin = type(model)(copy.deepcopy(model.config))
     twin.load_state_dict(model.state_dict())
     start = tuple(torch.randint(3, 100, (40,)).tolist())
     try:
-        policy = Policy(twin, tokenizer)
+        policy = Policy(twin, None)
+        policy.eos_ids = [0]
         engine = Engine(policy)
         with engine.loaded():
-            rows = Rollouts(policy, engine, Sampling(), 8).sample(
-                [start, start, start[:9]], range(3), 6
-            )
+            requests = [Request(p, 6, seed) for seed, p in enumerate([start, start, start[:9]])]
+            completions = generate(engine, requests, Sampling())
+        rows = [
+            Trajectory(request.prompt).wrote(tokens, "", stop, logprobs)
+            for request, (tokens, logprobs, stop) in zip(requests, completions, strict=True)
+        ]
         hidden, weight, targets, mask = policy.head_input(rows)
         scores = rlkern.linear_logprobs(hidden, weight, targets, mask=mask, **policy.head.options)
     except InputError:

@@ -9,31 +9,29 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 from transformers import AutoTokenizer
 
+from rlkern.messages import Prompt
 from rlkern.models.batching import packed_batches
+from rlkern.models.chat import Chat
 from rlkern.models.loading import DEFAULT_MODEL
-from rlkern.recipes.questions import Question
-from rlkern.recipes.ranking import Candidate, Group, Ranker
+from rlkern.recipes.decomposer.planner_reward import planner_rewards
+from rlkern.recipes.decomposer.similarity import Rubric
+from rlkern.recipes.hybrid_dpo.questions import Question
+from rlkern.recipes.hybrid_dpo.ranking import Candidate, Group, Ranker
 from rlkern.retrieval import Passage
 from rlkern.retrieval.local import BM25Retriever
 from rlkern.rewards import search_reward
 from rlkern.rewards.embeddings import Embedder
 from rlkern.rewards.explanations import Signals
-from rlkern.rewards.planner import planner_rewards
 from rlkern.rewards.plans import parse_plan
-from rlkern.rewards.similarity import Rubric
 from rlkern.rollout.trajectory import Trajectory
-from rlkern.train.batches import Unit
 from rlkern.train.checkpoints import Checkpoints, Position
-from rlkern.train.config import TrainConfig
-from rlkern.train.examples import Example, encode
-from rlkern.train.job import Job
-from rlkern.train.run import Run
+from rlkern.train.folder import Folder
+from rlkern.train.ranks import Ranks
 
 Timed = Callable[[], Any]
 RANDOM = random.Random(0)
@@ -45,10 +43,11 @@ def text(words: int) -> str:
 
 
 def prompts(count: int) -> Timed:
-    job, examples = Job(TrainConfig()), [Example(text(50)) for _ in range(count)]
-    tokenizer = AutoTokenizer.from_pretrained(DEFAULT_MODEL)
-    job.policy = SimpleNamespace(tokenizer=tokenizer, max_positions=None)  # type: ignore[assignment]
-    return lambda: encode(job, examples, "train")
+    chat, asked = (
+        Chat(AutoTokenizer.from_pretrained(DEFAULT_MODEL)),
+        [Prompt.of(text(50)) for _ in range(count)],
+    )
+    return lambda: [chat.prompts(asked[i : i + 1024]) for i in range(0, count, 1024)]
 
 
 def pairs(count: int) -> Timed:
@@ -62,8 +61,10 @@ def pairs(count: int) -> Timed:
 
     def build() -> Any:
         found = Ranker("auto", 0.05).add(groups).pairs
-        units = [Unit((a.trajectory, b.trajectory), 1) for _, a, b in found]
-        return list(packed_batches([unit.sequences() for unit in units], 8192, ()))
+        units = [
+            [c.trajectory.prompt + c.trajectory.completion for c in both] for _, *both in found
+        ]
+        return list(packed_batches(units, 8192, ()))
 
     groups = [group() for _ in range(count)]
     return build
@@ -106,12 +107,10 @@ def checkpoint(megabytes: int) -> Timed:
     tensors = {str(i): torch.randn(2_500_000) for i in range(megabytes // 10)}
 
     def both() -> None:
-        with (
-            tempfile.TemporaryDirectory() as folder,
-            Run("", TrainConfig(output_dir=folder)) as run,
-        ):
-            Checkpoints(run).save(Position(0, 1), tensors)
-            Checkpoints(run).load(0, 1, tensors)
+        with tempfile.TemporaryDirectory() as folder:
+            checkpoints = Checkpoints(Folder(Ranks(), folder, resume=False))
+            checkpoints.save(Position(0, 1), tensors)
+            checkpoints.load(0, 1, tensors)
 
     return both
 

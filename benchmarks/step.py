@@ -29,14 +29,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 import rlkern
 from rlkern.cli.bench.measure import machine, peak_bytes
 from rlkern.kernels import resolve_device
-from rlkern.models.policy import Policy, compute_dtype
-from rlkern.models.tuning import Tuning
-from rlkern.recipes.grpo import Episode, GRPOConfig, grpo_work
-from rlkern.recipes.stages import dpo_work
-from rlkern.rollout.trajectory import Trajectory
-from rlkern.train.checkpoints import Checkpoints, Position
-from rlkern.train.loop import run_steps
-from rlkern.train.run import Run
+from rlkern.models.policy import compute_dtype
+from rlkern.train.evaluate import Result
 
 _SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers")
 _HEADS = ("num_attention_heads", "num_key_value_heads", "head_dim")
@@ -104,35 +98,57 @@ def data(case: Case) -> list[tuple[tuple[int, ...], ...]]:
     ]
 
 
-def ours(case: Case, device: torch.device, folder: str, *, liger: bool = False) -> dict[str, Any]:
-    config = GRPOConfig(
+def columns(case: Case) -> dict[str, list[str]]:
+    texts = [["".join(f" w{i}w" for i in tokens) for tokens in row] for row in data(case)]
+    names = ("prompt", "chosen", "rejected")
+    return dict(zip(names, map(list, zip(*texts, strict=True)), strict=True))
+
+
+def by_length(completions: list[str], **_: Any) -> list[int]:
+    return list(map(len, completions))
+
+
+class Unevaluated:
+    """Held-out results are no part of a step."""
+
+    def evaluate(self, examples: Any) -> list[Result]:
+        return [Result({"rows": len(examples)}, {})]
+
+
+class TimedGRPO(Unevaluated, rlkern.GRPO):
+    reference_seconds = 0.0
+
+
+class TimedDPO(Unevaluated, rlkern.DPO):
+    def prepare(self) -> None:
+        first = self.examples[: self.config.prompts_per_step]
+        self.policy_logprobs([example.trajectories for example in first], "warm-up")
+        self.trainer.clock.lap()
+        super().prepare()
+        self.reference_seconds = sum(self.trainer.clock.lap().values())
+
+
+def ours(case: Case, device: torch.device, folder: str, **options: Any) -> dict[str, Any]:
+    trainer = rlkern.Trainer(
+        random_model(case, device),
+        word_tokenizer(case),
         output_dir=folder,
+        lora_rank=case.lora_rank,
         max_steps=case.steps + 1,
         prompts_per_step=case.rows // (GROUP if case.method == "grpo" else 2),
         micro_batch_tokens=case.micro_rows * (case.prompt + case.completion),
+        max_prompt_tokens=2 * case.prompt,
+        eval_data=[{"prompt": "w2w", "chosen": "w3w", "rejected": "w4w"}],
+        **options,
     )
-
-    def play(rollouts: Any, prompts: Any, seeds: Any) -> list[Episode]:
-        found = rollouts.sample(prompts, seeds, case.completion)
-        return [Episode((own,), len(own.text), {}) for own in found]
-
-    with Run("benchmark", config) as run:
-        tuning = Tuning(case.lora_rank, liger=liger)
-        run.use(Policy(random_model(case, device), word_tokenizer(case), device, tuning))
-        run.open()
-        if case.method == "grpo":
-            work = grpo_work(run, config, "grpo", [row[0] for row in data(case)], play)
-        else:
-            pairs = [
-                tuple(Trajectory(p).wrote((*own, 0), "", "eos") for own in both)
-                for p, *both in data(case)
-            ]
-            dpo_work(run, pairs[: config.prompts_per_step])  # warms up the reference pass
-            Checkpoints(run).clear()
-            run.lap()
-            work = dpo_work(run, pairs)
-        reference = sum(run.lap().values()) / work.steps if case.method == "dpo" else 0
-        run_steps(run, case.method, work, Position(), Checkpoints(run))
+    texts = columns(case)
+    given = [dict(zip(texts, row, strict=True)) for row in zip(*texts.values(), strict=True)]
+    if case.method == "grpo":
+        stage = TimedGRPO(given, by_length, max_new_tokens=case.completion)
+    else:
+        stage = TimedDPO(given)
+    trainer.fit(stage)
+    reference = stage.reference_seconds / stage.steps
     rows = [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
     phases = {
         name[5:]: median(row[name] for row in rows[1:])
@@ -181,10 +197,7 @@ def theirs(
         "per_device_train_batch_size": case.micro_rows // per_row,
         "gradient_accumulation_steps": case.rows // case.micro_rows,
     }
-    texts = [["".join(f" w{i}w" for i in own) for own in row] for row in data(case)]
-    columns = dict(
-        zip(("prompt", "chosen", "rejected"), map(list, zip(*texts, strict=True)), strict=True)
-    )
+    texts = columns(case)
     lora = (
         peft.LoraConfig(r=case.lora_rank, target_modules="all-linear") if case.lora_rank else None
     )
@@ -194,17 +207,15 @@ def theirs(
         config = trl.GRPOConfig(
             num_generations=GROUP, max_completion_length=case.completion, **options
         )
-        prompts = Dataset.from_dict({"prompt": columns["prompt"]})
-        trainer = trl.GRPOTrainer(
-            model, lambda completions, **_: list(map(len, completions)), config, prompts, **shared
-        )
+        prompts = Dataset.from_dict({"prompt": texts["prompt"]})
+        trainer = trl.GRPOTrainer(model, by_length, config, prompts, **shared)
     else:
         reference = None if lora else random_model(case, device)
         trainer = trl.DPOTrainer(
             model,
             reference,
             trl.DPOConfig(**options),
-            train_dataset=Dataset.from_dict(columns),
+            train_dataset=Dataset.from_dict(texts),
             **shared,
         )
     with rlkern.patch(trainer) if patched else nullcontext():

@@ -4,18 +4,28 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from rlkern.algorithms import DPO, GRPO, SFT
     from rlkern.integrations.trl import patch
     from rlkern.models.logprobs import ModelHead, ModelScores, model_head, model_logprobs
     from rlkern.ops import *  # noqa: F403
+    from rlkern.options import option
+    from rlkern.rollout.env import Env
+    from rlkern.train.trainer import Recipe, Trainer
 
 __all__ = [  # noqa: F405
+    "DPO",
+    "GRPO",
+    "SFT",
     "DPOLoss",
+    "Env",
     "GRPOLoss",
     "LossOutput",
     "ModelHead",
     "ModelScores",
+    "Recipe",
     "ShapedRewards",
     "TokenScores",
+    "Trainer",
     "dpo_loss",
     "fused_loss",
     "group_advantages",
@@ -23,6 +33,7 @@ __all__ = [  # noqa: F405
     "linear_logprobs",
     "model_head",
     "model_logprobs",
+    "option",
     "patch",
     "sft_loss",
     "t2t_advantages",
@@ -35,6 +46,10 @@ _HOMES = {
     "ModelScores": "models.logprobs",
     "model_head": "models.logprobs",
     "model_logprobs": "models.logprobs",
+    **dict.fromkeys(("DPO", "GRPO", "SFT"), "algorithms"),
+    **dict.fromkeys(("Recipe", "Trainer"), "train.trainer"),
+    "Env": "rollout.env",
+    "option": "options",
     "patch": "integrations.trl",
 }
 

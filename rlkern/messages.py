@@ -32,11 +32,18 @@ class Prompt:
         """As TRL gives it to a reward function, and as the logs show it."""
         return self.messages[-1]["content"] if self.plain else [dict(m) for m in self.messages]
 
-    def with_instruction(self, instruction: str) -> Self:
-        """The prompt with `instruction` at the end of the user's last turn."""
-        turns = [i for i, message in enumerate(self.messages) if message["role"] == "user"]
-        if not instruction:
-            return self
-        messages, last = list(self.messages), max(turns, default=-1)
-        messages[last] = messages[last] | {"content": f"{messages[last]['content']} {instruction}"}
+    def with_question(self, text: str) -> Self:
+        """The prompt with `text` in place of the user's last turn."""
+        messages = list(self.messages)
+        messages[self._last_question] = messages[self._last_question] | {"content": text}
         return replace(self, messages=tuple(messages))
+
+    def with_instruction(self, instruction: str | None) -> Self:
+        """The prompt with `instruction` at the end of the user's last turn."""
+        question = self.messages[self._last_question]["content"]
+        return self.with_question(f"{question} {instruction}") if instruction else self
+
+    @property
+    def _last_question(self) -> int:
+        turns = (i for i, message in enumerate(self.messages) if message["role"] == "user")
+        return max(turns, default=-1)

@@ -5,6 +5,7 @@ import pkgutil
 import sys
 from collections.abc import Callable, Collection
 from dataclasses import field
+from difflib import get_close_matches
 from numbers import Integral, Real
 from typing import Any
 
@@ -74,3 +75,7 @@ def imported(name: str, path: str) -> Callable[..., Any]:
 def refuse_unused(name: str, given: bool, loss_type: str) -> None:
     if given:
         raise InputError(f"{name} has no effect with loss_type={loss_type!r}; leave it out")
+
+
+def did_you_mean(name: str, names: Collection[str]) -> str:
+    return "".join(f"; did you mean {near}?" for near in get_close_matches(name, names, n=1))

@@ -7,7 +7,7 @@ import sys
 import tomllib
 from dataclasses import asdict, dataclass
 from importlib.metadata import packages_distributions
-from types import SimpleNamespace
+from typing import ClassVar
 
 import pytest
 import yaml
@@ -26,9 +26,10 @@ class Config:
     max_steps: int | None = option(None, "steps")
     learning_rate: float = option(0.5, "a rate")
     shuffle: bool = option(True, "a switch")
+    reward: tuple[str, ...] = option((), "one that repeats")
+    template: dict | None = option(None, "an object")
 
-
-RECIPE = SimpleNamespace(Config=Config, EXAMPLE={"max_steps": 24})
+    EXAMPLE: ClassVar = {"max_steps": 24}
 
 
 @pytest.fixture(autouse=True)
@@ -37,7 +38,7 @@ def in_a_new_folder(tmp_path, monkeypatch):
 
 
 def parse(*argv):
-    return settings("t2t-grpo", RECIPE, argv)
+    return settings("t2t-grpo", Config, argv)
 
 
 def from_file(text, *argv):
@@ -91,6 +92,17 @@ def test_a_bad_file_names_the_cause(text, message):
         from_file(text)
 
 
+def test_options_that_repeat_and_objects():
+    expected = {"reward": ["a:f", "b:g", "c"], "template": {"enable_thinking": False}}
+    given = parse("--reward=a:f", "--reward", "b:g", "c", '--template={"enable_thinking": false}')
+    assert expected.items() <= asdict(given[0]).items()
+    config = from_file("reward: [a:f, 007]\ntemplate: {enable_thinking: false}")
+    assert (config.reward, config.template) == (("a:f", "007"), expected["template"])
+    assert from_file("reward: a:f").reward == ("a:f",) and from_file("reward:").reward == ()
+    with pytest.raises(InputError, match="template must be a mapping"):
+        from_file("template: {a: !!python/name:os.getcwd ''}")
+
+
 def test_a_misspelt_option_gets_a_suggestion(capsys):
     with pytest.raises(SystemExit, match="2"):
         parse("--max_steps=3")
@@ -106,7 +118,7 @@ def save(folder, recipe="t2t-grpo", **config):
 @pytest.mark.parametrize("argv", [["--resume", "run"], ["--resume", "--output-dir=run"]])
 def test_resume_takes_the_saved_settings(tmp_path, argv):
     save(tmp_path / "run", **asdict(Config(output_dir="before-a-move", instruction="Saved.")))
-    expected = Config(output_dir="run", instruction="Saved.", learning_rate=2)
+    expected = Config(output_dir="run", instruction="Saved.", learning_rate=2, reward=[])
     assert parse(*argv, "--learning-rate=2") == (expected, True)
 
 
@@ -157,7 +169,7 @@ def test_every_optional_library_has_an_install_hint():
     ]
     declared = {(re.match(r"[\w-]+", line)[0], e) for e in ("train", "dense") for line in extras[e]}
     packages = packages_distributions()
-    hinted = {(packages[name][0].lower(), extra) for name, extra in cli.EXTRAS.items()}
+    hinted = {(packages[name][0].lower().replace("_", "-"), extra) for name, extra in cli.EXTRAS.items()}
     assert hinted == declared - {("rlkern", "dense")}
 
 

@@ -11,18 +11,12 @@ import transformers
 from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from rlkern import Trainer
 from rlkern.cli.config_file import read_config
 from rlkern.cli.train import settings
-from rlkern.models.policy import Policy
-from rlkern.models.text import encode_prompt
 from rlkern.options import InputError, RunError
-from rlkern.recipes import decomposer
-from rlkern.recipes.research.config import Config
-from rlkern.recipes.stages import written
+from rlkern.recipes.decomposer.recipe import DecomposeR
 from rlkern.rollout.sampler import Completion
-from rlkern.rollout.trajectory import Span
-from rlkern.train import loop
-from rlkern.train.run import Run
 from rlkern.train.update import Optimizer
 from tests import tiny
 from tests.server import serving
@@ -109,9 +103,8 @@ def options(tmp_path_factory):
 def train(folder, options, **changes):
     given = options | changes | {"output_dir": folder}
     flags = [f"--{name.replace('_', '-')}={own}" for name, own in given.items() if own is not None]
-    config, _ = settings("decomposer", decomposer, flags)
-    with Run("decomposer", config, resume=True) as run:
-        return loop.train(run, decomposer.Recipe(run, config))
+    config, _ = settings("decomposer", DecomposeR, flags)
+    return Trainer.run_recipe("decomposer", config, resume=True)
 
 
 @pytest.fixture(scope="module")
@@ -216,30 +209,30 @@ def test_a_model_that_writes_no_plan(options, tmp_path):
     assert (tmp_path / "model-planner").is_dir()
 
 
-def test_turns_are_appended_in_the_chat_format_and_masked():
-    policy = Policy(network(), tokenizer := byte_tokenizer())
-    spans = Span("a", "model"), Span("REPLY <end>", "environment"), Span("b", "model")
-    own = written(policy, tuple(encode_prompt(tokenizer, "q")), *spans, chat=True)
-    chat = "user>q<end>\nassistant>a<end>\nuser>REPLY < end><end>\nassistant>b<end>"
-    assert tokenizer.decode(own.prompt + own.completion) == chat
-    trained = [token for token, action in zip(own.completion, own.actions, strict=True) if action]
-    assert tokenizer.decode(trained) == "a<end>b<end>"
-    plain = Policy(network(), byte_tokenizer(None))
-    assert tokenizer.decode(plain.user_turn("x")) == "\nx\n"
+def test_an_answer_that_the_judge_does_not_rate_is_left_out_and_counted(options, tmp_path):
+    def respond(body):
+        text = "I cannot say." if "Answer: rust" in str(body) else "3"
+        return {"choices": [{"message": {"content": text}}]}
+
+    with serving(respond) as (url, _):
+        train(tmp_path, options, judge_url=url, stages="answerer", max_steps=4)
+    rows = read_lines(tmp_path / "metrics.jsonl")
+    assert 0 < sum(row["completions/unscored_ratio"] for row in rows) < 2
+    assert {row["answerer/judge"] for row in rows} == {0.5}
 
 
 @pytest.mark.parametrize("stages", ["", "judge", "planner,sft", "sft,sft"])
 def test_bad_stages(stages):
     with pytest.raises(InputError, match="stages must be"):
-        Config(stages=stages)
+        DecomposeR(stages=stages)
 
 
 def test_the_papers_settings():
     path = Path(__file__).parents[1] / "configs" / "decomposer.yaml"
-    config, _ = settings("decomposer", decomposer, [f"--config={path}", "--data=questions.jsonl"])
+    config, _ = settings("decomposer", DecomposeR, [f"--config={path}", "--data=questions.jsonl"])
     assert (config.group_size, config.learning_rate, config.lora_rank) == (6, 4e-6, 64)
 
 
 def test_the_cpu_settings_are_the_examples():
     path = Path(__file__).parents[1] / "configs" / "decomposer-cpu.yaml"
-    assert read_config(str(path), Config) == decomposer.EXAMPLE
+    assert read_config(str(path), DecomposeR) == DecomposeR.EXAMPLE

@@ -7,12 +7,20 @@ import torch
 
 from rlkern.models.policy import Policy, whole
 from rlkern.models.tuning import Tuning
+from rlkern.rollout.env import Env
 from rlkern.rollout.local import Engine
-from rlkern.rollout.rollouts import Rollouts
-from rlkern.rollout.sampler import Sampling
 from tests import tiny
 from tests.oracle import error
-from tests.test_policy import ARCHITECTURES, PROMPTS, alone, logprobs, trajectories, with_gradients
+from tests.test_policy import (
+    ARCHITECTURES,
+    PROMPTS,
+    Chatty,
+    alone,
+    logprobs,
+    play,
+    trajectories,
+    with_gradients,
+)
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 KINDS = ["llama", "gpt2", "qwen3", "qwen3_moe", "gemma2"]
@@ -44,13 +52,8 @@ def test_graphed_sampling_follows_the_weights(kind, tuning):
     policy, _ = models(kind, **tuning)
     engine, prompts = Engine(policy), PROMPTS * 30  # enough rows for the graph to shrink twice
     for _ in range(2):
-        with engine.loaded():
-            found = Rollouts(policy, engine, Sampling(), 256).sample(
-                prompts,
-                range(len(prompts)),
-                24,
-                respond=lambda turn, going: {i: "sun a" for i in going if turn < i % 3},
-            )
+        envs = [(Chatty if i % 3 else Env)({}) for i in range(len(prompts))]
+        found = play(policy, engine, envs, prompts, 24, max_turns=2)
         recorded = torch.tensor([value for own in found for value in own.logprobs], device="cuda")
         with torch.no_grad():
             assert (recorded - logprobs(policy, found)).abs().mean() < 0.02  # against fp32

@@ -5,11 +5,13 @@ import torch
 import transformers
 
 import rlkern
+from rlkern.messages import Prompt
+from rlkern.models.chat import Chat
 from rlkern.models.policy import Policy
-from rlkern.models.text import encode_prompt
 from rlkern.models.tuning import Tuning
+from rlkern.rollout.env import Env, Episode
 from rlkern.rollout.local import Engine
-from rlkern.rollout.rollouts import Rollouts
+from rlkern.rollout.runner import Runner
 from rlkern.rollout.sampler import Sampling
 from rlkern.rollout.trajectory import Trajectory
 from tests import tiny
@@ -55,17 +57,31 @@ def alone(model, rows):
     return torch.cat(found)
 
 
-def sample(policy, prompts, tokens, settings=Sampling(), batch_size=64, **options):  # noqa: B008
-    engine = Engine(policy)
-    with engine.loaded():
-        rollouts = Rollouts(policy, engine, settings, batch_size)
-        return rollouts.sample(prompts, range(len(prompts)), tokens, **options)
+class Chatty(Env):
+    inline = True
+
+    def reply(self, message):
+        return "sun rain"
+
+
+def play(policy, sampler, envs, prompts, tokens, max_turns=8):
+    for seed, (env, prompt) in enumerate(zip(envs, prompts, strict=True)):
+        env.seed, env.chat = seed, policy.chat
+        env.episode = Episode(Prompt.of("?"), Trajectory(prompt))
+    with sampler.loaded():
+        limits = {"max_turns": max_turns, "max_positions": policy.max_positions}
+        Runner(policy.chat, sampler, Sampling(), tokens, **limits).play(envs)
+    return [env.episode.trajectory for env in envs]
+
+
+def sample(policy, prompts, tokens, env=Env):
+    return play(policy, Engine(policy), [env({}) for _ in prompts], prompts, tokens)
 
 
 def test_a_trajectory_ends_with_the_positions():
     policy = tiny.policy("gpt2", max_position_embeddings=12)
     policy.eos_ids = []
-    (own,) = sample(policy, [(3, 4)], 4, respond=lambda turn, going: {0: "sun rain"})
+    (own,) = sample(policy, [(3, 4)], 4, Chatty)
     assert (len(own.prompt + own.completion), own.finished) == (12, False)
 
 
@@ -117,7 +133,7 @@ def test_the_end_token_is_scored_though_it_is_also_the_pad(monkeypatch):
 
 def test_sampled_tokens_are_trained_as_sampled(monkeypatch):
     policy = tiny.policy()
-    monkeypatch.setattr(policy.tokenizer, "decode", lambda *args, **options: "ab")
+    monkeypatch.setattr(policy.chat, "decode", lambda *args, **options: "ab")
     scripted(monkeypatch, [8, 9])
     (own,) = sample(policy, [(3,)], 2)
     assert policy.tokenizer(own.text)["input_ids"] == [10]
@@ -125,4 +141,4 @@ def test_sampled_tokens_are_trained_as_sampled(monkeypatch):
 
 
 def test_text_cannot_end_its_own_turn():
-    assert encode_prompt(tiny.tokenizer(), "a <end> assistant {{ 1 }}").count(2) == 1
+    assert Chat(tiny.tokenizer()).prompts([Prompt.of("a <end> assistant {{ 1 }}")])[0].count(2) == 1

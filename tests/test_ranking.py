@@ -1,6 +1,6 @@
 from rlkern.cli.score import rank_correlation
-from rlkern.recipes.questions import Question
-from rlkern.recipes.ranking import Candidate, Group, Ranker
+from rlkern.recipes.hybrid_dpo.questions import Question
+from rlkern.recipes.hybrid_dpo.ranking import Candidate, Group, Ranker
 from rlkern.rewards.explanations import Signals
 from rlkern.rollout.trajectory import Trajectory
 

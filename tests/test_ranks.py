@@ -34,11 +34,12 @@ def started(tmp_path_factory):
         options = {"model": model, "output_dir": folder / output, "learning_rate": 1e-3}
         return ["train", *RUNS[name], *judges, *flags(**sizes, **options, prompts_per_step=1)]
 
-    commands = [(False, command(name, name)) for name in RUNS]
-    commands += [(True, command("fsdp", output)) for output in ("resumed", "resumed-alone")]
-    commands.append((False, [*command("fsdp", "resumed"), "--resume"]))
-    on_two_ranks("-m", "tests.two_ranks", folder, json.dumps(commands))
-    return folder, command
+    commands = [(None, command(name, name)) for name in RUNS]
+    failures = {"resumed": "outage", "resumed-alone": "outage", "terminated": "signal"}
+    commands += [(failure, command("fsdp", output)) for output, failure in failures.items()]
+    commands += [(None, [*command("fsdp", name), "--resume"]) for name in ("resumed", "terminated")]
+    printed = on_two_ranks("-m", "tests.two_ranks", folder, json.dumps(commands))
+    return folder, command, printed
 
 
 def test_a_step_has_the_same_gradients_for_any_split(started):
@@ -65,16 +66,37 @@ def assert_same_run(a, b):
 
 @pytest.mark.parametrize("name", RUNS)
 def test_a_run_matches_one_process(started, name):
-    folder, command = started
+    folder, command, _ = started
     main(command(name, f"{name}-alone"))
     assert_same_run(folder / name, folder / f"{name}-alone")
 
 
 def test_a_failure_on_one_rank_stops_both_and_resumes_on_any_number(started):
-    folder, command = started
+    folder, command, _ = started
     torch.testing.assert_close(
         *(weights(folder / own / "model") for own in ("resumed", "fsdp")), rtol=0, atol=0
     )
     assert len(read_lines(folder / "resumed-alone" / "metrics.jsonl")) == 2
     main([*command("fsdp", "resumed-alone"), "--resume"])
     assert_same_run(folder / "resumed-alone", folder / "fsdp")
+
+
+def test_sigterm_while_a_reward_hangs_saves_the_last_step(started):
+    folder, _, printed = started
+    assert f"--resume {folder / 'terminated'} continues from step 2" in printed
+    torch.testing.assert_close(
+        *(weights(folder / name / "model") for name in ("terminated", "fsdp")), rtol=0, atol=0
+    )
+
+
+def test_ranks_wait_a_day_for_each_other(started):
+    assert started[2].count("time-out: 1 day") == 2
+
+
+def test_a_script_trains_each_ranks_loaded_model(started, tmp_path, monkeypatch):
+    first, second = (torch.load(started[0] / f"python{rank}.pt") for rank in (0, 1))
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    monkeypatch.chdir(tmp_path)
+    (shared,) = (started[0] / "runs").iterdir()
+    torch.testing.assert_close(first, weights(shared / "model"), rtol=0, atol=0)
+    assert_same_run(shared, two_ranks.from_python()[0])

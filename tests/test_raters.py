@@ -14,10 +14,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rlkern.options import InputError, RunError
+from rlkern.recipes.decomposer.judge import KEY_VARIABLE, RubricJudgeConfig, build_judge
 from rlkern.rewards.checks import checked_numbers
 from rlkern.rewards.raters import MAX_UNRATED
 from rlkern.rewards.rating_server import read_rating
-from rlkern.rewards.rubric_judge import KEY_VARIABLE, RubricJudgeConfig, build_judge
 from rlkern.rewards.service import check_url, redacted
 from tests import tiny
 from tests.server import serving

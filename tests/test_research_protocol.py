@@ -1,17 +1,16 @@
 import json
-from functools import partial
 from random import Random
 
 import pytest
 
 from rlkern.options import InputError
-from rlkern.recipes.research.answering import Answering
-from rlkern.recipes.research.demonstrations import demonstrations
-from rlkern.recipes.research.planning import Planning, advance
-from rlkern.recipes.research.protocol import ProtocolConfig
-from rlkern.recipes.research.questions import read_question
+from rlkern.recipes.decomposer.answerer_reward import citations
+from rlkern.recipes.decomposer.answering import Answering
+from rlkern.recipes.decomposer.demonstrations import demonstrations
+from rlkern.recipes.decomposer.planning import Planning
+from rlkern.recipes.decomposer.protocol import ProtocolConfig
+from rlkern.recipes.decomposer.questions import read_question
 from rlkern.retrieval import Passage
-from rlkern.rewards.answerer import citations
 from rlkern.rewards.plans import parse_plan
 from rlkern.train.data import Row
 from tests.test_plans import aggregate, answer, search, text
@@ -39,9 +38,17 @@ class Echo:
         return [[] if own[0].id == "unheard" else own for own in found]
 
 
+def planning(question="Q"):
+    return Planning({"question": question}, PROTOCOL, Echo(), 1)
+
+
+def respond(episode, text):
+    return episode.reply({"role": "assistant", "content": text})
+
+
 def planned(*turns):
-    episode = Planning(PROTOCOL)
-    return episode, [advance([episode], [turn], Echo(), 1)[0] for turn in turns]
+    episode = planning()
+    return episode, [Planning.advance([episode], [turn])[0] for turn in turns]
 
 
 def review(action="keep", **fields):
@@ -55,12 +62,13 @@ def test_keep_and_fetch():
 
 
 def test_a_turn_makes_one_call_with_only_new_queries():
-    episodes, retriever = [Planning(PROTOCOL), Planning(PROTOCOL)], Echo()
+    episodes = [planning(), planning()]
+    retriever = episodes[0].retriever
     revised = json.loads(text(search("S", "wind"), search("T", "sun"), answer("S", "T")))
-    advance(episodes, [DRAFT, DRAFT], retriever, 1)
-    advance(episodes, [review(), review("revise", plan=revised)], retriever, 1)
+    Planning.advance(episodes, [DRAFT, DRAFT])
+    Planning.advance(episodes, [review(), review("revise", plan=revised)])
     assert retriever.calls == [["sun", "rain"], ["wind"]]
-    assert Answering("Q", episodes[1]).shown["S-R1"].id == "wind"
+    assert Answering(episodes[1]).shown["S-R1"].id == "wind"
 
 
 @pytest.mark.parametrize(
@@ -80,15 +88,15 @@ def test_a_bad_review_leaves_no_plan(turn, error):
 
 
 def test_waves_and_citations():
-    episode = Answering("Q", planned(DRAFT, review(fetch=["T-R1"]))[0])
-    assert episode.prompt == (
+    episode = Answering(planned(DRAFT, review(fetch=["T-R1"]))[0])
+    assert episode.prompt() == (
         "Answer.\nQuestion: Q\n[S-R1] Title: sun A:\n"
         "A (from S): n. Cover: a; b\nB (from S): n. Cover: a; b"
     )
-    assert episode.respond("Sure.\nB: one\nC: two\nA: three") == "C (from A, B, S): n. Cover: a; b"
+    assert respond(episode, "Sure.\nB: one\nC: two\nA: three") == "C (from A, B, S): n. Cover: a; b"
     assert episode.outputs == {"B": "one\nC: two", "A": "three"}
-    assert episode.respond("C: four").startswith("[T-R1] Title: rain A: three four\nNow write")
-    assert episode.respond("Both [T-R1, S-R2].") is None
+    assert respond(episode, "C: four").startswith("[T-R1] Title: rain A: three four\nNow write")
+    assert respond(episode, "Both [T-R1, S-R2].") is None
     assert {label: own and own.id for label, own in episode.cited().items()} == {
         "T-R1": "rain",
         "S-R2": None,
@@ -96,9 +104,9 @@ def test_waves_and_citations():
 
 
 def test_a_missing_node_is_asked_for_while_there_is_progress():
-    episode = Answering("Q", planned(DRAFT, review())[0])
-    assert episode.respond("A:\nB: one") == "A (from S): n. Cover: a; b"
-    assert episode.respond("B: again") is None
+    episode = Answering(planned(DRAFT, review())[0])
+    assert respond(episode, "A:\nB: one") == "A (from S): n. Cover: a; b"
+    assert respond(episode, "B: again") is None
     assert episode.outputs == {"B": "one"} and episode.answer == ""
 
 
@@ -108,17 +116,17 @@ def test_no_results():
 
 def test_demonstrations_follow_the_protocol_and_vary():
     questions = ['Why do "tidal" pumps {fail}?', "What is it?", "潮汐是什么", "x" * 40_000] * 45
-    shown = demonstrations(questions, PROTOCOL, partial(advance, retriever=Echo(), k=1), Random(0))
+    shown = demonstrations(list(map(planning, questions)), Random(0))
     plans, revised = [], 0
-    for own in shown:
-        turns = [span.text for span in own.spans if span.origin == "model"]
-        if own.prompt.startswith("Plan."):
+    for prompt, messages in shown:
+        turns = [message["content"] for message in messages if message["role"] == "assistant"]
+        if prompt.startswith("Plan."):
             episode, said = planned(*turns)
-            assert said[0] == own.spans[1].text
+            assert said[0] == messages[1]["content"]
             plans.append(episode.plan)
             revised += episode.plan != episode.draft
         else:
-            context = own.prompt + "".join(span.text for span in own.spans[1::2])
+            context = prompt + "".join(message["content"] for message in messages[1::2])
             assert citations(turns[-1]) and set(citations(turns[-1])) <= set(citations(context))
     assert len(plans) == 120 and revised
     assert {len(plan.searches) for plan in plans} == {1, 2, 3}
@@ -126,7 +134,7 @@ def test_demonstrations_follow_the_protocol_and_vary():
 
 
 def rubrics(value):
-    return read_question(Row("here", {"question": "Q", "rubrics": value}), PROTOCOL).rubrics
+    return read_question(Row("here", {"question": "Q", "rubrics": value}))["rubrics"]
 
 
 def test_rubrics():

@@ -3,10 +3,15 @@
 import pytest
 import torch
 
-from rlkern.rewards.answerer import Execution, answerer_rewards, citations, without_citations
-from rlkern.rewards.planner import planner_rewards
+from rlkern.recipes.decomposer.answerer_reward import (
+    Execution,
+    answerer_rewards,
+    citations,
+    without_citations,
+)
+from rlkern.recipes.decomposer.planner_reward import planner_rewards
+from rlkern.recipes.decomposer.similarity import Rubric
 from rlkern.rewards.plans import parse_plan
-from rlkern.rewards.similarity import Rubric
 from tests.test_plans import aggregate, answer, edge, search, text
 
 VECTORS = {

@@ -55,7 +55,7 @@ def run(tmp_path):
 def outcome(folder):
     def untimed(rows):
         return [
-            {k: v for k, v in row.items() if "time" not in k and "seconds" not in k} for row in rows
+            {k: v for k, v in row.items() if "time" not in k and "second" not in k} for row in rows
         ]
 
     summary = json.loads((folder / "summary.json").read_text())
@@ -77,10 +77,9 @@ def test_after_ctrl_c_an_outage_and_a_fault_in_the_reward(run, tmp_path, more):
         run("broken", *more, "--resume", events={1: fail})
     with pytest.raises(ZeroDivisionError):
         run("broken", *more, "--resume", events={1: lambda: 1 / 0})
-    done = 2 * 4 if "--updates-per-rollout=2" in more else 4
+    done = 2 * 3 if "--updates-per-rollout=2" in more else 3
     assert (tmp_path / "broken" / "checkpoints" / f"0-{done}").exists()
     assert outcome(run("broken", *more, "--resume")) == outcome(run("whole", *more))
-    assert not (tmp_path / "broken" / "checkpoints").exists()
 
 
 def test_after_two_presses_of_ctrl_c(run):

@@ -57,7 +57,7 @@ def test_corpus_rows(tmp_path):
         Passage("2", "", "No title"),
         Passage("3", "T", "Columns"),
     ]
-    with pytest.raises(InputError, match="line 1: there is no 'contents' or 'text' column"):
+    with pytest.raises(InputError, match="line 1: there is no 'contents' column, nor 'text'"):
         read_corpus(tiny.write_rows(tmp_path / "c.jsonl", [{"id": 1}]))
 
 

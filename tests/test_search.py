@@ -14,11 +14,11 @@ from hypothesis import strategies as st
 import rlkern
 from rlkern.cli import main
 from rlkern.models.policy import Policy
-from rlkern.recipes import search_env as search
+from rlkern.recipes.search_r1 import env as search
 from rlkern.retrieval import Passage
 from rlkern.rewards.search import SearchWeights, read_turns
-from rlkern.rollout.rollouts import Rollouts
-from rlkern.rollout.sampler import Completion, Sampling
+from rlkern.rollout.sampler import Batched, Completion
+from tests import test_policy
 from tests.server import serving
 from tests.test_decomposer import byte_tokenizer, network
 from tests.test_training import flags
@@ -68,9 +68,12 @@ def policy():
 
 
 def play(policy, turns, passage="nothing"):
-    rollouts = Rollouts(policy, Script(policy, turns), Sampling(), 8)
+    sampler, env = (
+        Batched(Script(policy, turns), 8, ""),
+        search.SearchEnv({}, search.Library(Fixed(passage), 1, 200)),
+    )
     prompt = tuple(policy.tokenizer.encode("For example " + RIGHT))
-    return search.SearchEnvironment(Fixed(passage), 1, 2, 99, 200).play(rollouts, [prompt], [0])[0]
+    return test_policy.play(policy, sampler, [env], [prompt], 99, max_turns=2)[0]
 
 
 # Rewards from the table in docs/methods.md: by default, with the format reward off, with the
@@ -119,7 +122,7 @@ def test_passages_share_the_budget_and_the_tags_survive(policy):
     passages = [Passage("1", "A", "x" * 99), Passage("2", "B", "y\nz"), Passage("3", "C", "w" * 99)]
     lines = "Doc 1(Title: A) xxxx\nDoc 2(Title: B) y z\nDoc 3(Title: C) wwwww"
     assert (
-        search.information(policy.tokenizer, passages, 60)
+        search.information(policy.chat, passages, 60)
         == f"\n\n<information>{lines}</information>\n\n"
     )
 

@@ -1,7 +1,6 @@
 """The command line from end to end, on tiny random models."""
 
 import json
-from importlib import import_module
 
 import pytest
 import torch
@@ -9,8 +8,8 @@ import transformers
 
 from benchmarks.nli import random_deberta
 from rlkern.cli import main
-from rlkern.cli.train import settings
-from rlkern.recipes.word_problems import word_problems
+from rlkern.cli.train import load_recipe, settings
+from rlkern.recipes.t2t_grpo.example import word_problems
 from tests import tiny
 from tests.kernels.test_encoder import SMALL
 from tests.ranks import ROOT
@@ -88,7 +87,10 @@ def test_long_prompts_are_counted_and_held_out_prompts_are_not_trained_on(tmp_pa
 
 def test_the_example_holds_out_its_numbers():
     numbers = [
-        {tuple(w for w in q.replace(".", "").split() if w.isdigit()) for q, _ in part}
+        {
+            tuple(w for w in q.replace(".", "").split() if w.isdigit())
+            for q in (row["question"] for row in part)
+        }
         for part in word_problems()
     ]
     assert numbers[0] and numbers[1] and not numbers[0] & numbers[1]
@@ -163,9 +165,9 @@ def first_n(right, **_):
 
 @pytest.mark.parametrize("name", ["t2t-grpo", "hybrid-dpo", "search-r1"])
 def test_the_papers_configs_load(name):
-    module = import_module(f"rlkern.recipes.{name.replace('-', '_')}")
-    config, _ = settings(name, module, [f"--config={ROOT}/configs/{name}.yaml", "--data=a.jsonl"])
-    assert config != module.Config(data="a.jsonl")
+    recipe = load_recipe(name)
+    config, _ = settings(name, recipe, [f"--config={ROOT}/configs/{name}.yaml", "--data=a.jsonl"])
+    assert config != recipe(data="a.jsonl")
 
 
 def test_hybrid_dpo_then_its_pair_file(tmp_path, model, judges):

@@ -32,11 +32,13 @@ _COMMANDS = {
 EXTRAS = {
     "accelerate": "train",
     "bm25s": "train",
+    "chardet": "train",
     "datasets": "train",
     "faiss": "dense",
     "filelock": "train",
     "httpx": "train",
     "jinja2": "train",
+    "latex2sympy2_extended": "train",
     "math_verify": "train",
     "numpy": "train",
     "peft": "train",

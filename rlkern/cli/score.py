@@ -13,11 +13,11 @@ from transformers.utils.logging import disable_progress_bar
 
 from rlkern.kernels import resolve_device
 from rlkern.options import InputError, option
-from rlkern.recipes.questions import columns, read_question
-from rlkern.rewards.judges import JudgeConfig, Judges
-from rlkern.train.config import changed_default
+from rlkern.recipes.hybrid_dpo.judges import JudgeConfig, Judges
+from rlkern.recipes.hybrid_dpo.questions import columns, read_question
+from rlkern.train.config import PromptConfig, changed_default
 from rlkern.train.data import read_rows
-from rlkern.train.report import by_name, print_table, summarize
+from rlkern.train.evaluate import print_table, summarize
 
 _BATCH = 256
 
@@ -25,7 +25,7 @@ _BATCH = 256
 @dataclass(frozen=True, kw_only=True)
 class Config(JudgeConfig):
     data: str = field(metadata={"help": "rows of question, answer and explanation"})
-    columns: str | None = changed_default("columns", None)
+    columns: str | None = changed_default(PromptConfig, "columns", None)
     output: str | None = option(None, "a new JSONL file for each explanation's scores")
 
 
@@ -67,7 +67,7 @@ def main(config: Config) -> None:
                     print(json.dumps(row_out, ensure_ascii=False), file=file)
 
     console = Console(markup=False, highlight=False)
-    print_table(console, f"{len(items)} explanations", {"score": summarize(by_name(scores))})
+    print_table(console, f"{len(items)} explanations", {"score": summarize(scores)})
     if judges.nli.truncated:
         console.print(f"{judges.nli.truncated} premises were cut to fit the NLI model.")
     rated = [(e.rating, s) for (_, e), s in zip(items, scores, strict=True) if e.rating is not None]

@@ -6,8 +6,8 @@ from typing import Any
 from rlkern import rewards
 from rlkern.kernels import resolve_device
 from rlkern.options import InputError, check_choice
+from rlkern.recipes.hybrid_dpo.judges import JudgeConfig, Judges
 from rlkern.rewards.explanations import REWARDS
-from rlkern.rewards.judges import JudgeConfig, Judges
 
 
 def _text(completion: Any, role: str = "assistant") -> str:

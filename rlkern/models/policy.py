@@ -1,7 +1,8 @@
 """The model that is trained, its tokeniser, and frozen replicas of it."""
 
+import copy
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -13,14 +14,14 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
 from rlkern.models import causal_lm, lora
 from rlkern.models.batching import device_budget
+from rlkern.models.chat import Chat
 from rlkern.models.compiling import Compiler, repays
 from rlkern.models.fsdp import Root, shard
 from rlkern.models.layers import add_liger, decoder_layers, fuse_norms
-from rlkern.models.lm_head import find_head, unsupported
+from rlkern.models.lm_head import find_head
 from rlkern.models.network import Network
 from rlkern.models.probing import check_compiled, probe_packing
 from rlkern.models.saving import SAVE_DTYPES, Origin, write
-from rlkern.models.text import encode_after_reply
 from rlkern.models.text_model import make_whole, path_of, point_at_text, take_towers
 from rlkern.models.tuning import Tuning
 from rlkern.models.weights import bind, copy_modules, fingerprint, hollow, whole
@@ -63,11 +64,9 @@ class Policy(Network):
         point_at_text(model)
         super().__init__(model, find_head(model))
         self.dtype = compute_dtype(device)
-        named = (model.generation_config.eos_token_id, tokenizer.eos_token_id)
-        ids = [i for value in named for i in (value if isinstance(value, list) else [value])]
-        self.eos_ids = [i for i in dict.fromkeys(reversed(ids)) if i is not None]
-        if not self.eos_ids:
-            raise unsupported(model, "it names no end-of-sequence token")
+        self.system_prompt: str | None = None  # set these two before `chat` is first used
+        self.template_kwargs: Mapping[str, Any] | None = None
+        self.with_tools = False  # whether it is trained on prompts that have tools
         config = model.config.get_text_config()
         self.max_positions = getattr(config, "max_position_embeddings", None)
         self._set_towers_aside()
@@ -184,20 +183,22 @@ class Policy(Network):
         )
 
     @cached_property
-    def end_of_turn(self) -> int:
-        """The end-of-sequence token that closes a reply in the model's chat format."""
-        if not self.tokenizer.chat_template:
-            return self.eos_ids[0]
-        turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "REPLY"}]
-        closing = self.tokenizer.apply_chat_template(turns, tokenize=False).rpartition("REPLY")[2]
-        ids = self.tokenizer(closing, add_special_tokens=False)["input_ids"]
-        return next((i for i in ids if i in self.eos_ids), self.eos_ids[0])
+    def chat(self) -> Chat:
+        named = self.model.generation_config.eos_token_id
+        ids = [i for i in (named if isinstance(named, list) else [named]) if i is not None]
+        options: Any = {
+            "system_prompt": self.system_prompt,
+            "template_kwargs": self.template_kwargs,
+        }
+        return Chat(self.tokenizer, ids, **options)
 
-    def user_turn(self, text: str) -> tuple[int, ...]:
-        """The tokens from the end of a reply to the start of the next, if a user says `text`."""
-        ids = encode_after_reply(self.tokenizer, text)
-        closes = self.end_of_turn in ids and self.tokenizer.chat_template
-        return ids[ids.index(self.end_of_turn) + 1 :] if closes else ids
+    @cached_property
+    def eos_ids(self) -> list[int]:
+        """The tokens that end a turn."""
+        return self.chat.stop_ids
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return self.chat.decode(tokens)
 
     def autocast(self) -> torch.autocast:
         # Its cache would hold a second copy of the weights for the length of a forward pass.
@@ -260,12 +261,16 @@ class Policy(Network):
         if dtype not in SAVE_DTYPES:
             raise InputError(f"the dtype to save in must be one of {SAVE_DTYPES}, not {dtype!r}")
         model, adapted = self._assembled(weights)
+        tokenizer = self.tokenizer
+        if self.with_tools and self.chat.tools_as_text:  # so that it is served as it was trained
+            tokenizer = copy.deepcopy(tokenizer)
+            tokenizer.chat_template = self.chat.serving_template
         if adapted:
             adapted.save_pretrained(folder / "adapter", save_embedding_layers=False)
-            self.tokenizer.save_pretrained(folder / "adapter")
+            tokenizer.save_pretrained(folder / "adapter")
             model = lora.merged(adapted)
         write(model, self.origin, folder, dtype)
-        self.tokenizer.save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
 
     @torch.no_grad()
     def close(self) -> None:

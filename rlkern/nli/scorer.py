@@ -12,8 +12,8 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from rlkern.kernels import backends
 from rlkern.kernels.head.matmuls import matmul_dtype
+from rlkern.models.chat import defuse
 from rlkern.models.loading import pretrained, pretrained_model
-from rlkern.models.text import defuse
 from rlkern.nli.deberta import PackedDeberta
 from rlkern.nli.graphs import GraphedEncoder
 from rlkern.nli.packing import Encoded

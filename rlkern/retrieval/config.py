@@ -17,7 +17,9 @@ _KINDS = ("bm25", "dense", "random", "http")
 
 @dataclass(frozen=True)
 class RetrievalConfig:
-    corpus: str | None = option(None, "the passages to search, as rows of id and contents")
+    corpus: str | None = option(
+        None, "the passages to search, as rows of id and contents", free=True
+    )
     retriever_url: str | None = option(
         None, "a server with Search-R1's /retrieve protocol", free=True
     )

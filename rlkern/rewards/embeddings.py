@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from transformers import AutoModel, AutoTokenizer
 
+from rlkern.models.chat import defuse
 from rlkern.models.loading import pretrained, pretrained_model
 from rlkern.models.padding import pad
-from rlkern.models.text import defuse
 from rlkern.rewards.batching import map_rows
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from rlkern.models.prefixes import Tokens
 from rlkern.options import DivergedError
-from rlkern.rollout.sampler import Completion, Request, Sampling, Source, decode
+from rlkern.rollout.sampler import Completion, Request, Sampling, Source
 
 
 class Row:
@@ -57,7 +57,7 @@ class Row:
         reach = max((len(text.encode()) for text in texts), default=0)  # in tokens, at most
 
         def has_text(tail: list[int]) -> bool:
-            written = decode(source, tail)
+            written = source.decode(tail)
             return any(text in written for text in texts)
 
         # One call of the tokeniser clears most runs of tokens.

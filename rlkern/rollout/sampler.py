@@ -52,9 +52,8 @@ class Completion(NamedTuple):
 class Source(Protocol):
     """What the built-in engine needs of a `Policy`. Another owner of a model can supply it too."""
 
-    @property
-    def tokenizer(self) -> Any:
-        """Only for stop texts, through `decode`."""
+    def decode(self, tokens: Sequence[int]) -> str:
+        """Only for stop texts."""
 
     @property
     def eos_ids(self) -> Collection[int]: ...
@@ -190,7 +189,3 @@ def make_sampler(name: str | None, policy: "Policy", rows: int | None) -> Sample
         return VLLM(policy, rows)
     engine = imported("sampler", name)(policy)
     return engine if hasattr(engine, "advance") else Batched(engine, rows, name)
-
-
-def decode(policy: Source, tokens: Sequence[int]) -> str:
-    return policy.tokenizer.decode(tokens, skip_special_tokens=True)

@@ -1,7 +1,9 @@
 """What a policy wrote, as the token ids that it sampled. They are never tokenised again."""
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from itertools import groupby
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 from rlkern.models.prefixes import Tokens
 
@@ -13,6 +15,8 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True)
 class Trajectory:
+    """One sequence: a prompt, and then the turns of the model and of its environment."""
+
     prompt: Tokens
     completion: Tokens = ()  # with its end-of-sequence token, if it has one
     actions: tuple[bool, ...] = ()  # for each of those, whether the model wrote it
@@ -37,6 +41,27 @@ class Trajectory:
     def turns(self) -> list[str]:
         """What the model wrote in each turn, and nothing of the environment's."""
         return [span.text for span in self.spans if span.origin == "model"]
+
+    @property
+    def runs(self) -> list[tuple[Tokens, bool]]:
+        """The completion in stretches, each with whether the model wrote it."""
+        stretches = groupby(zip(self.completion, self.actions, strict=True), itemgetter(1))
+        return [(tuple(token for token, _ in pairs), action) for action, pairs in stretches]
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "Trajectory":
+        sequences = (
+            tuple(fields[name]) for name in ("prompt", "completion", "actions", "logprobs")
+        )
+        spans = tuple(Span(*span) for span in fields["spans"])
+        return cls(*sequences, spans=spans, stop=fields["stop"])  # type: ignore[arg-type,misc]
+
+    def within(self, positions: int | None) -> "Trajectory":
+        """Cut where a model's positions run out."""
+        if not positions or len(self.completion) <= (room := max(0, positions - len(self.prompt))):
+            return self
+        kept = {"completion": self.completion[:room], "actions": self.actions[:room]}
+        return replace(self, **kept, stop="length")  # type: ignore[arg-type]
 
     def wrote(
         self, tokens: Tokens, text: str, stop: str, logprobs: tuple[float, ...] = ()

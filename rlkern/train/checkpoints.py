@@ -1,7 +1,7 @@
 """Checkpoints: safetensors files of whole tensors, and state.json. Nothing in them is executed.
 
 checkpoints/S-N holds the trainable weights after N steps of stage S, and from N = 1 on the
-optimiser's state. S-0 stays for as long as stage S runs, since it is that stage's reference.
+optimiser's state. S-0 stays for as long as stage S can go on, since it is that stage's reference.
 """
 
 import json
@@ -18,22 +18,27 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from rlkern.head.checks import is_sharded
-from rlkern.models.policy import whole
+from rlkern.models.weights import whole
 from rlkern.options import InputError
-from rlkern.train import folder as files
-from rlkern.train.run import Run
+from rlkern.train import files
+from rlkern.train.folder import Folder
 
 _FILE_BYTES = 1 << 31  # bounds the host memory that saving takes
 
 
 @dataclass
 class Position:
+    """How far a run has come."""
+
     stage: int = 0
     stage_step: int = 0
     step: int = 0  # over all stages
     seconds: float = 0.0
+    evaluated: int = -1  # the last step that held-out.jsonl has a row for
+    idle_steps: int = 0  # in a row, up to now, that had nothing to learn from
     logs: dict[str, int] = field(default_factory=dict)  # their sizes
     notes: dict[str, Any] = field(default_factory=dict)
+    batches: list[Any] = field(default_factory=list)  # each rank's, between a batch's updates
 
 
 def _parts(tensors: Mapping[str, Tensor]) -> Iterator[list[str]]:
@@ -49,36 +54,44 @@ def _parts(tensors: Mapping[str, Tensor]) -> Iterator[list[str]]:
 
 
 class Checkpoints:
-    def __init__(self, run: Run) -> None:
-        self.run, self.folder = run, run.folder / "checkpoints"
+    """The checkpoints of a run's folder. Any number of ranks can load what any number saved."""
+
+    def __init__(self, folder: Folder) -> None:
+        self.ranks, self.run_path, self.path = (
+            folder.ranks,
+            folder.path,
+            folder.path / "checkpoints",
+        )
 
     def _path(self, stage: int, stage_step: int) -> Path:
-        return self.folder / f"{stage}-{stage_step}"
+        return self.path / f"{stage}-{stage_step}"
 
     def latest(self) -> Position:
-        """Where the run continues from. The logs are cut back to there."""
+        """Where the run continues from."""
 
         def find() -> Position:
-            names = (re.fullmatch(r"(\d+)-(\d+)", path.name) for path in self.folder.glob("*"))
-            found, at = [(int(name[1]), int(name[2])) for name in names if name], Position()
-            if found:
-                state = files.read_json(path := self._path(*max(found)) / "state.json")
-                if state.pop("format", None) != files.FORMAT_VERSION:
-                    raise InputError(f"{path} has a format that needs a later rlkern")
-                at = Position(**state)
-            files.rewind(self.run.folder, at.logs)
-            return at
+            names = (re.fullmatch(r"(\d+)-(\d+)", path.name) for path in self.path.glob("*"))
+            if not (found := [(int(name[1]), int(name[2])) for name in names if name]):
+                return Position()
+            state = files.read_json(path := self._path(*max(found)) / "state.json")
+            if state.pop("format", None) not in range(2, files.FORMAT_VERSION + 1):
+                raise InputError(f"{path} has a format that needs a later rlkern")
+            return Position(**state)
 
-        return self.run.lead(find, self.run.folder)
+        return self.ranks.lead(find, self.run_path)
+
+    def rewind(self, at: Position) -> None:
+        """Cuts the logs back to a checkpoint."""
+        self.ranks.lead(lambda: files.rewind(self.run_path, at.logs), self.run_path)
 
     def save(self, at: Position, tensors: Mapping[str, Tensor]) -> None:
-        run, path = self.run, self._path(at.stage, at.stage_step)
+        ranks, path = self.ranks, self._path(at.stage, at.stage_step)
         with ExitStack() as stack:
 
             def begin() -> Path:
                 partial = stack.enter_context(files.atomic(path))
                 partial.mkdir()
-                state = asdict(at) | {"logs": files.log_sizes(run.folder), "notes": run.notes}
+                state = asdict(at) | {"logs": files.log_sizes(self.run_path)}
                 (partial / "state.json").write_text(
                     json.dumps({"format": files.FORMAT_VERSION} | state)
                 )
@@ -86,21 +99,21 @@ class Checkpoints:
 
             def finish() -> None:
                 stack.close()
-                for old in list(self.folder.glob("*-*")):
+                for old in list(self.path.glob("*-*")):
                     if old.is_dir() and old not in (path, self._path(at.stage, 0)):
                         files.remove(old)
 
-            partial = run.lead(begin, path)
+            partial = ranks.lead(begin, path)
             for number, names in enumerate(_parts(tensors)):
                 gathered = ((name, whole(tensors[name])) for name in names)
-                part = {name: own.cpu().contiguous() for name, own in gathered if run.leads}
-                run.lead(lambda: save_file(part, partial / f"{number}.safetensors"), path)  # noqa: B023
-            run.lead(finish, path)
+                part = {name: value.cpu().contiguous() for name, value in gathered if ranks.leads}
+                ranks.lead(lambda: save_file(part, partial / f"{number}.safetensors"), path)  # noqa: B023
+            ranks.lead(finish, path)
 
     @torch.no_grad()
     def load(self, stage: int, stage_step: int, tensors: Mapping[str, Tensor]) -> None:
         path = self._path(stage, stage_step)
-        with self.run.together(), ExitStack() as stack:
+        with self.ranks.together(), ExitStack() as stack:
             try:
                 parts = [
                     stack.enter_context(safe_open(p, "pt")) for p in path.glob("*.safetensors")
@@ -116,9 +129,6 @@ class Checkpoints:
                         "or this machine cannot see it"
                     )
                 tensor.copy_(_like(saved, tensor) if is_sharded(tensor) else saved)
-
-    def clear(self) -> None:
-        self.run.lead(lambda: files.remove(self.folder), self.folder)
 
 
 def _like(saved: Tensor, sharded: Any) -> Tensor:

@@ -1,87 +1,74 @@
-"""Splits a recipe's examples into training and held-out ones, and orders them for training."""
+"""A row of data as an algorithm reads it, and the order in which a stage meets its examples."""
 
 import hashlib
+import json
 import random
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import TypeVar
+from typing import Any, TypeVar
 
+from rlkern.messages import Prompt
 from rlkern.models.prefixes import Tokens
-from rlkern.models.text import Prompt, encode_prompts
-from rlkern.options import InputError
-from rlkern.train.config import TrainConfig
-from rlkern.train.job import Job
-from rlkern.train.run import Run
+from rlkern.rollout.trajectory import Trajectory
+from rlkern.train.data import Reply
 
-
-@dataclass(frozen=True)
-class Example:
-    prompt: Prompt
-
-
-E = TypeVar("E", bound=Example)
 T = TypeVar("T")
-_BATCH = 1024  # prompts that the tokeniser spreads over the cores
 
 
-def hold_out(run: Run, train: list[E], held: list[E] | None) -> tuple[list[E], list[E]]:
-    """No held-out prompt is trained on. The split does not depend on the run's seed."""
-    size, rng = run.config.eval_size, random.Random(0)
-    if held is None:
-        distinct = list({example.prompt: example for example in train}.values())
-        held = rng.sample(distinct, min(size, max(1, len(distinct) // 10)))
-    elif len(held) > size:
-        run.say(f"Evaluating on {size} of the {len(held)} held-out rows (--eval-size).")
-        held = rng.sample(held, size)
-    prompts = {example.prompt for example in held}
-    kept = [example for example in train if example.prompt not in prompts]
-    if len(kept) < len(train):
-        run.say(f"{len(train) - len(kept)} of {len(train)} rows are held out of training.")
-    if not kept:
-        raise InputError(f"{run.config.data}: no row is left once the held-out ones are set aside")
-    return kept, held
+@dataclass
+class Example:
+    """One row, read and checked. `tokens` and `trajectories` come once the model has loaded."""
+
+    prompt: Prompt
+    columns: dict[str, Any]  # what its `Env` and the reward functions get
+    gold: str | None = None  # the answer, for the maths check
+    replies: tuple[Reply, ...] = ()  # given text to train on: one for SFT, two for DPO
+    asked: Prompt | None = None  # the question alone, if `prompt` wraps it in instructions
+    tokens: Tokens = ()  # of the prompt
+    trajectories: tuple[Trajectory, ...] = ()  # of the replies
+
+    @property
+    def question(self) -> Prompt:
+        """What makes two rows the same, when one of them is held out."""
+        return self.asked or self.prompt
+
+    def record(self) -> dict[str, Any]:
+        """For the held-out results, where nothing is sampled."""
+        texts = ["\n".join(turn["content"] for turn in reply) for reply in self.replies]
+        return {
+            "prompt": self.prompt.written,
+            **dict(zip(("completion", "rejected"), texts, strict=False)),
+        }
+
+    def facts(self) -> str:
+        """What a resumed run must find unchanged. Not tokens: some chat formats hold the date."""
+        facts = vars(self.prompt) | {"place": ""}, self.columns, self.gold, self.replies
+        # The repr of another object may hold its address.
+        return json.dumps(facts, default=lambda value: type(value).__name__, skipkeys=True)
 
 
-def digest(job: Job, part: str, items: Iterable[object]) -> None:
-    """Notes an input, so that a resumed run can tell that it has changed."""
-    own = hashlib.sha256()
-    for item in items:
-        own.update(ascii(item).encode())
-    job.inputs[part] = own.hexdigest()
-
-
-def encode(job: Job, examples: Sequence[E], part: str) -> list[tuple[E, Tokens]]:
-    """Examples with their prompts' tokens. A prompt over the limit is skipped, never cut."""
-    config, policy = job.config, job.policy
-    limit, cause = config.max_prompt_tokens, "--max-prompt-tokens"
-    if policy.max_positions and policy.max_positions - config.max_new_tokens < limit:
-        limit = max(0, policy.max_positions - config.max_new_tokens)
-        cause = f"the model's {policy.max_positions} positions less --max-new-tokens"
-    parts = ([e.prompt for e in examples[i : i + _BATCH]] for i in range(0, len(examples), _BATCH))
-    found = (tuple(ids) for prompts in parts for ids in encode_prompts(policy.tokenizer, prompts))
-    encoded = list(zip(examples, found, strict=True))
-    kept = [(example, tokens) for example, tokens in encoded if len(tokens) <= limit]
-    if not kept:
-        raise InputError(f"every {part} prompt is over {limit} tokens ({cause})")
-    if skipped := len(encoded) - len(kept):
-        job.say(f"Skipped {skipped} {part} rows whose prompt is over {limit} tokens ({cause}).")
-    job.notes[part] = {"rows": len(kept), "skipped_long_prompts": skipped}
-    # Not the tokens, since some chat formats hold the date.
-    digest(job, part, (example for example, _ in kept))
-    return kept
-
-
-def step_count(config: TrainConfig, items: int, updates: int = 1) -> int:
-    return config.max_steps or -(-items * config.epochs // config.prompts_per_step) * updates
+def digest(texts: Iterable[str]) -> str:
+    hashed = hashlib.sha256()
+    for text in texts:
+        hashed.update(text.encode())
+    return hashed.hexdigest()
 
 
 @lru_cache(maxsize=2)
-def _order(count: int, seed: int, epoch: int) -> list[int]:
+def _order(count: int, seed: int | str, epoch: int) -> list[int]:
     return random.Random(f"{seed}/{epoch}").sample(range(count), count)
 
 
-def batch_of(items: Sequence[T], size: int, seed: int, number: int) -> list[T]:
-    """One of an endless series of batches, with a new order in each epoch."""
+def batch_of(
+    items: Sequence[T], size: int, seed: int | str, number: int, *, shuffled: bool = False
+) -> list[T]:
+    """One of an endless series of batches, with a new order in each epoch.
+
+    Items that are `shuffled` already keep their order in the first, so more can be added later.
+    """
     places = (divmod(i, len(items)) for i in range(number * size, (number + 1) * size))
-    return [items[_order(len(items), seed, epoch)[i]] for epoch, i in places]
+    return [
+        items[i if shuffled and not epoch else _order(len(items), seed, epoch)[i]]
+        for epoch, i in places
+    ]

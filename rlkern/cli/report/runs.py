@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from rlkern.options import InputError
-from rlkern.train.folder import read_json, read_record
+from rlkern.train.files import read_json, read_record
 
 Record = dict[str, Any]
 SAMPLES = 8  # shown for each stage

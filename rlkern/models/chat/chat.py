@@ -151,6 +151,10 @@ class Chat:
         """Text that continues a turn and cannot end it. Only trusted text gets tags' tokens."""
         return self._controls.encode(self._controls.defused(text, trusted=trusted))
 
+    def defused(self, text: str) -> str:
+        """Untrusted text, changed so that it stays text even inside trusted text."""
+        return self._controls.defused(text, trusted=False)
+
     def shortened(self, text: str, tokens: int) -> str:
         """The start of untrusted `text`, of at most this many tokens."""
         ids = self.text(text)

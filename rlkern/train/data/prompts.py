@@ -118,7 +118,7 @@ def read_task(row: Row) -> Prompt:
     return _with_choices(row, "")
 
 
-def _gold(row: Row) -> str:
+def read_gold(row: Row) -> str:
     if text := choices(row)[1]:
         # The answer check then takes the letter or the text. It would misread a formula here.
         letter = right_letter(row)
@@ -134,4 +134,4 @@ def _gold(row: Row) -> str:
 
 def read_problem(row: Row) -> tuple[Prompt, str]:
     """A prompt and its gold. A choice is like "(B) 12", and several golds are a JSON list."""
-    return _with_choices(row, _ASK_FOR_LETTER), _gold(row)
+    return _with_choices(row, _ASK_FOR_LETTER), read_gold(row)

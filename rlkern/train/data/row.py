@@ -1,8 +1,10 @@
 """A row of data that knows where it came from, and the checked ways to read its values."""
 
 import json
+import math
 import re
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -102,6 +104,16 @@ class Row:
     def text(self, *names: str) -> str:
         """Text, or a number as it was written."""
         return self.checked(*self.first(names))
+
+    def number(self, name: str) -> float:
+        return self.checked_number(*self.first([name]))
+
+    def checked_number(self, name: str, value: Any) -> float:
+        text = self.checked(name, value)
+        with suppress(ValueError):
+            if math.isfinite(number := float(text)):
+                return number
+        raise self.error(f"{name!r} must be a number, not {text[:40]!r}")
 
     def texts(self, *names: str) -> list[str]:
         """A list of one text or more. A single text counts as a list of one."""

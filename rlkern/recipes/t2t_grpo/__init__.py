@@ -1,0 +1,1 @@
+"""T2T-GRPO: sample a group a problem, check the answers, shape rewards by length, and update."""
