@@ -14,7 +14,9 @@ def chart(lines: list[str]) -> str:
     """The first case's time for each provider, as SVG."""
     machine, *rows = map(json.loads, lines)
     row = next(row for row in rows if "case" in row)
-    times = {name: own["seconds"] for name, own in row["results"].items() if "seconds" in own}
+    times = {
+        name: result["seconds"] for name, result in row["results"].items() if "seconds" in result
+    }
     title = f"Forward and backward: {Case(**row['case'])}. {machine['device']}"
     parts = [f'<text x="12" y="22" font-size="12">{escape(title)}</text>']
     for i, name in enumerate(sorted(times, key=times.__getitem__)):

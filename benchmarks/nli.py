@@ -135,22 +135,22 @@ def speed_rows(
         providers["disentangled-flash"] = stock(name, device, dtype, flash=True)
     pairs = list(dict.fromkeys(pairs))
     random.Random(0).shuffle(pairs)
-    for own in (
+    for workload in (
         pairs[:8],
         pairs[:count],
         _lengthened(pairs, count // 2, 6),
         _lengthened(pairs, count // 4, 20),
     ):
-        steps = {key: partial(score, own) for key, score in providers.items()}
+        steps = {key: partial(score, workload) for key, score in providers.items()}
         outputs = {key: step() for key, step in steps.items()}
-        reference = outputs["transformers"] if exact is baseline else exact(own)
+        reference = outputs["transformers"] if exact is baseline else exact(workload)
         lengths = [
-            min(512, len(scorer.tokenizer(*pair, verbose=False)["input_ids"])) for pair in own
+            min(512, len(scorer.tokenizer(*pair, verbose=False)["input_ids"])) for pair in workload
         ]
         yield {
             "dtype": str(dtype),
-            "pairs": len(own),
-            "mean_tokens": sum(lengths) / len(own),
+            "pairs": len(workload),
+            "mean_tokens": sum(lengths) / len(workload),
             "seconds": interleaved(steps, device, 3),
             "error": {key: (out - reference).abs().max().item() for key, out in outputs.items()},
         }

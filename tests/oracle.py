@@ -28,8 +28,8 @@ def logit_scores(logits, targets, mask=None):
     mask = (targets != -100) if mask is None else mask & (targets != -100)
     logprobs = logits.log_softmax(-1)
     entropy = -(logprobs.exp() * logprobs.clamp(min=-1e4)).sum(-1)
-    own = logprobs.gather(-1, targets.clamp(min=0)[..., None])[..., 0]
-    return own.where(mask, 0), entropy.where(mask, 0)
+    chosen_logprobs = logprobs.gather(-1, targets.clamp(min=0)[..., None])[..., 0]
+    return chosen_logprobs.where(mask, 0), entropy.where(mask, 0)
 
 
 def scores(

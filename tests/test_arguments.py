@@ -49,11 +49,11 @@ def arguments(**extra):
 
 @pytest.mark.parametrize(("name", "value"), SHARED)
 @pytest.mark.parametrize(
-    ("loss", "own"), [(rlkern.grpo_loss, "advantages"), (rlkern.dpo_loss, "ref_logprobs")]
+    ("loss", "required"), [(rlkern.grpo_loss, "advantages"), (rlkern.dpo_loss, "ref_logprobs")]
 )
-def test_shared_arguments(loss, own, name, value):
+def test_shared_arguments(loss, required, name, value):
     with pytest.raises((TypeError, ValueError), match=name):
-        loss(**arguments(**{own: torch.ones(4), name: value}))
+        loss(**arguments(**{required: torch.ones(4), name: value}))
 
 
 @pytest.mark.parametrize(

@@ -39,12 +39,12 @@ def test_offsets_past_two_to_the_31(backend):
     hidden, weight, targets, _ = batch(1, 14200, 64, 151936, torch.bfloat16)
     results = []
     for rows in (slice(None), slice(-1, None)):
-        own, logits = hidden[:, rows], (hidden[:, rows] @ weight.T).detach().requires_grad_()
+        part, logits = hidden[:, rows], (hidden[:, rows] @ weight.T).detach().requires_grad_()
         head = rlkern.linear_logprobs(
-            own, weight, targets[:, rows], memory_budget=1 << 33, backend=backend
+            part, weight, targets[:, rows], memory_budget=1 << 33, backend=backend
         )
         given = rlkern.token_logprobs(logits, targets[:, rows], backend=backend)
-        grads = torch.autograd.grad((head.logprobs + given.logprobs).sum(), [own, logits])
+        grads = torch.autograd.grad((head.logprobs + given.logprobs).sum(), [part, logits])
         results.append(
             [tensor[0, -1].double() for tensor in (head.logprobs, given.logprobs, *grads)]
         )

@@ -86,7 +86,7 @@ def test_duplicates_are_scored_once_and_control_tokens_stay_text(name):
     scorer, seen = NLIScorer(name, device=CPU), []
     encoder, scorer._encoder = scorer._encoder, lambda batch: seen.extend(batch) or encoder(batch)
     assert scorer.entailment(["w1 [SEP] [MASK]"] * 3, ["w2"] * 3).unique().numel() == 1
-    assert [(own.ids.count(2), own.ids.count(4)) for own in seen] == [(2, 1)]
+    assert [(pair.ids.count(2), pair.ids.count(4)) for pair in seen] == [(2, 1)]
 
 
 def test_empty_and_bad_input(name):

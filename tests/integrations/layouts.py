@@ -52,8 +52,8 @@ def check_model(wrap, *, same_batch=False, frozen=False, tolerance=1e-4):
     plain, model = (
         tiny.model("gemma2", final_logit_softcapping=2.0, tie_word_embeddings=False) for _ in "ab"
     )
-    for own in (plain, model):
-        own.lm_head.requires_grad_(not frozen)
+    for network in (plain, model):
+        network.lm_head.requires_grad_(not frozen)
     model.train().gradient_checkpointing_enable({"use_reentrant": False})
     counts, wrapped = tokens_run(model), wrap(model)
     for score in (by_logprobs, by_head, by_logprobs):  # the first call probes; the gradients add up
@@ -63,7 +63,8 @@ def check_model(wrap, *, same_batch=False, frozen=False, tolerance=1e-4):
         (scores.logprobs + scores.entropy).mean().backward()
         sum(oracle.logit_scores(plain(IDS).logits[:, :-1], IDS[:, 1:])).mean().backward()
     ours, expected = (
-        [whole(p.grad) for p in own.parameters() if p.requires_grad] for own in (model, plain)
+        [whole(p.grad) for p in network.parameters() if p.requires_grad]
+        for network in (model, plain)
     )
     oracle.assert_near(ours, [grad.double() for grad in expected], tolerance)
 

@@ -12,8 +12,8 @@ SCALES = st.sampled_from(["group", "batch", "none"])
 
 def plain_advantages(rewards, ids, scale):
     result = []
-    for reward, own in zip(rewards, ids, strict=True):
-        group = [r for r, i in zip(rewards, ids, strict=True) if i == own]
+    for reward, group_id in zip(rewards, ids, strict=True):
+        group = [r for r, i in zip(rewards, ids, strict=True) if i == group_id]
         spread = group if scale == "group" else rewards
         std = statistics.stdev(spread) if len(spread) > 1 else 0
         result.append((reward - statistics.mean(group)) / (1 if scale == "none" else std + 1e-4))
@@ -48,7 +48,9 @@ def test_t2t_advantages(backend, rows, explicit, scale):
     finished = finished if explicit else [length < 10 for length in lengths]
     right, rewards = [c and f for c, f in zip(correct, finished, strict=True)], []
     for i, length in enumerate(lengths):
-        rate = statistics.mean(r for r, own in zip(right, ids, strict=True) if own == ids[i])
+        rate = statistics.mean(
+            r for r, group_id in zip(right, ids, strict=True) if group_id == ids[i]
+        )
         s = min(1, max(0, (length - 2) / 8))
         rewards.append(1 - 0.3 * s * rate if right[i] else 0.3 * s * (1 - rate) * finished[i])
     ours = rlkern.t2t_advantages(
