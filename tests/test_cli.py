@@ -169,7 +169,9 @@ def test_every_optional_library_has_an_install_hint():
     ]
     declared = {(re.match(r"[\w-]+", line)[0], e) for e in ("train", "dense") for line in extras[e]}
     packages = packages_distributions()
-    hinted = {(packages[name][0].lower().replace("_", "-"), extra) for name, extra in cli.EXTRAS.items()}
+    hinted = {
+        (packages[name][0].lower().replace("_", "-"), extra) for name, extra in cli.EXTRAS.items()
+    }
     assert hinted == declared - {("rlkern", "dense")}
 
 

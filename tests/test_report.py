@@ -194,3 +194,21 @@ def test_it_needs_no_torch(tmp_path):
     code = f"import sys, rlkern.cli; sys.modules['torch'] = None; rlkern.cli.main({argv})"
     subprocess.run([sys.executable, "-c", code], cwd=FORMAT_1.parents[1], check=True)
     assert "Accuracy" in (tmp_path / "page.html").read_text(encoding="utf-8")
+
+
+def test_held_out_curves_each_reward_and_chat_prompts(tmp_path):
+    metrics = [{"step": 1, "stage": "grpo", "rewards/brief/mean": 1, "rewards/kind/mean": 2}]
+    curve = [{"step": step, "accuracy": step / 10} for step in (0, 5, 10)]
+    samples = [{"prompt": [{"role": "user", "content": "Why?"}], "completion": "So."}]
+    run = write_run(tmp_path / "run", metrics=metrics, held_out=curve, samples=samples)
+    page = report(tmp_path, run)
+    assert "Held-out curves By step over all stages. Accuracy" in page.text
+    assert "user: Why?" in page.text
+    (stage,) = stages(read_runs([run]))
+    assert [chart.title for chart in stage.charts] == ["rewards/brief/mean", "rewards/kind/mean"]
+    assert list(read_runs([run])[0].held_out_metrics["accuracy"].steps) == [0, 5, 10]
+
+
+def test_a_token_in_an_older_runs_url_is_not_shown(tmp_path):
+    run = write_run(tmp_path / "run", {"retriever_url": "http://localhost/s3cret/retrieve"})
+    assert "http://localhost/***/retrieve" in report(tmp_path, run).text

@@ -50,5 +50,5 @@ def micro_batches(
     network: Network, samples: Sequence[Sample], tokens: int | None
 ) -> Iterator[list[int]]:
     """The indices of each forward pass's samples."""
-    sequences = [[t.prompt + t.completion for t in s.trajectories] for s in samples]
+    sequences = [[(t.prompt + t.completion)[:-1] for t in s.trajectories] for s in samples]
     return network.micro_batches(sequences, tokens)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from rlkern.options import InputError
+from rlkern.rewards.service import redacted
 
 FORMAT_VERSION = 3
 LOGS = ("metrics.jsonl", "samples.jsonl", "held-out.jsonl")  # the only files that grow
@@ -33,6 +34,15 @@ def read_record(folder: str | Path) -> dict[str, Any] | None:
     if record["format"] not in range(1, FORMAT_VERSION + 1):
         raise InputError(f"{path} has format {record['format']}, which needs a later rlkern")
     return record
+
+
+def stored(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Settings as JSON holds them, with no secret from a URL."""
+    safe = {
+        name: redacted(value) if name.endswith("_url") and value else value
+        for name, value in settings.items()
+    }
+    return json.loads(json.dumps(safe, default=lambda value: type(value).__name__))
 
 
 def saved_settings(record: Mapping[str, Any]) -> dict[str, Any]:

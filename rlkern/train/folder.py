@@ -13,21 +13,11 @@ import yaml
 from filelock import FileLock, Timeout
 
 from rlkern.options import InputError
-from rlkern.rewards.service import redacted
 from rlkern.train import files
 from rlkern.train.ranks import Ranks
 
 _LOCK = "run.lock"
 _INTERVALS = ("eval_steps", "save_steps", "checkpoint_steps")
-
-
-def stored(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Settings as JSON holds them, with no secret from a URL."""
-    safe = {
-        name: redacted(value) if name.endswith("_url") and value else value
-        for name, value in settings.items()
-    }
-    return json.loads(json.dumps(safe, default=lambda value: type(value).__name__))
 
 
 class Folder:
@@ -76,8 +66,8 @@ class Folder:
     def _changed(self, settings: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
         """The old and new value of each setting that differs from the record's."""
         was, now = (
-            stored(files.saved_settings(self.record)) if self.record else {},
-            stored(settings),
+            files.stored(files.saved_settings(self.record)) if self.record else {},
+            files.stored(settings),
         )
         return {
             name: (was[name], value)
@@ -135,7 +125,7 @@ class Folder:
             yield
 
     def _new(self, recipe: str) -> Path:
-        name = f"{recipe.rpartition(':')[2]}-{time.strftime('%Y%m%d-%H%M%S')}"
+        name = f"{recipe.rpartition(':')[2].split()[0]}-{time.strftime('%Y%m%d-%H%M%S')}"
         for number in count(1):
             with suppress(FileExistsError):
                 (path := self.path / (name if number == 1 else f"{name}-{number}")).mkdir(
@@ -165,7 +155,7 @@ class Folder:
         """From here on the run counts as unfinished."""
         record = {"format": files.FORMAT_VERSION, "first_format": self.first_format}
         home = (self.record or {}).get("working_dir") if self.trained else None
-        config = stored(settings)
+        config = files.stored(settings)
         described = {"recipe": recipe, "config": config, "inputs": inputs}
         described["working_dir"] = home or os.getcwd()
         self.ranks.lead(lambda: files.remove(self.path / "summary.json"), self.path)

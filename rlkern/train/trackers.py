@@ -10,7 +10,7 @@ from accelerate import Accelerator
 from accelerate.tracking import get_available_trackers
 
 from rlkern.options import InputError
-from rlkern.train.folder import stored
+from rlkern.train.files import stored
 
 
 class Trackers:

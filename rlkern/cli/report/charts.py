@@ -89,7 +89,7 @@ def chart(title: str, curves: Mapping[int, Series]) -> Chart:
     """`curves` is by the run's index."""
     thinned = {run: thin(series) for run, series in curves.items()}
     values = [value for points in thinned.values() for _, value in points]
-    across = _Axis(0, max(max(series.steps) for series in curves.values()), LEFT, RIGHT)
+    across = _Axis(0, max(1, *(max(series.steps) for series in curves.values())), LEFT, RIGHT)
     down = _value_axis(min(values), max(values))
 
     def drawn(points: Points) -> str:

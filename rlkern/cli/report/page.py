@@ -9,7 +9,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from rlkern.cli.report import charts, graph
 from rlkern.cli.report.runs import Record, RunFolder, is_number
-from rlkern.cli.report.stages import stages
+from rlkern.cli.report.stages import held_out_charts, stages
 
 OPENING = "<!doctype html>\n<!-- rlkern report -->\n"
 MAX_CHARACTERS = 6000  # shown of one text
@@ -89,6 +89,7 @@ def render(runs: Sequence[RunFolder]) -> str:
     return OPENING + environment.get_template("page.html").render(
         runs=runs,
         results=_results(runs),
+        held_out_charts=held_out_charts(runs),
         stages=stages(runs),
         settings=settings,
         differing=_differing(runs, settings),

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from rlkern.options import InputError
-from rlkern.train.files import read_json, read_record
+from rlkern.train.files import read_json, read_record, stored
 
 Record = dict[str, Any]
 SAMPLES = 8  # shown for each stage
@@ -33,6 +33,7 @@ class RunFolder:
     metrics: dict[str, dict[str, Series]]  # by stage, then by name
     samples: list[Record]
     held_out: dict[str, list[Record]]  # by moment
+    held_out_metrics: dict[str, Series]  # by name
 
 
 def is_number(value: object) -> bool:
@@ -63,6 +64,13 @@ def _log(path: Path) -> Iterator[Record]:
                     raise
 
 
+def _extend(named: dict[str, Series], step: float, row: Record) -> None:
+    for name, value in row.items():
+        if is_number(value):
+            named[name].steps.append(step)
+            named[name].values.append(value)
+
+
 def _metrics(rows: Iterable[Record]) -> dict[str, dict[str, Series]]:
     """Steps count from each stage's start, so that runs line up whatever came before it."""
     stages: dict[str, dict[str, Series]] = defaultdict(lambda: defaultdict(Series))
@@ -71,12 +79,16 @@ def _metrics(rows: Iterable[Record]) -> dict[str, dict[str, Series]]:
         stage, logged = str(row.pop("stage", "train")), row.pop("step", None)
         logged = logged if is_number(logged) else number
         named, step = stages[stage], max(1, logged - firsts.setdefault(stage, logged) + 1)
-        for name, value in row.items():
-            if is_number(value):
-                series = named[name]
-                series.steps.append(step)
-                series.values.append(value)
+        _extend(named, step, row)
     return {stage: dict(named) for stage, named in stages.items()}
+
+
+def _held_out_metrics(rows: Iterable[Record]) -> dict[str, Series]:
+    named: dict[str, Series] = defaultdict(Series)
+    for row in rows:
+        if is_number(step := row.pop("step", None)):
+            _extend(named, step, row)
+    return dict(named)
 
 
 def _samples(rows: Iterable[Record]) -> list[Record]:
@@ -111,11 +123,12 @@ def _read(folder: Path, label: str) -> RunFolder:
     return RunFolder(
         label,
         record["recipe"],
-        record["config"],
+        stored(record["config"]),  # formats before 3 kept whole URLs
         read_json(path) if path.exists() else {},
         _metrics(_log(folder / "metrics.jsonl")),
         _samples(_log(folder / "samples.jsonl")),
         {moment: list(islice(_log(logs[moment]), HELD_OUT)) for moment in moments},
+        _held_out_metrics(_log(folder / "held-out.jsonl")),
     )
 
 

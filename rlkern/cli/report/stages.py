@@ -63,3 +63,11 @@ def stages(runs: Sequence[RunFolder]) -> list[Stage]:
         _stage(name, {i: run.metrics[name] for i, run in enumerate(runs) if name in run.metrics})
         for name in dict.fromkeys(name for run in runs for name in run.metrics)
     ]
+
+
+def held_out_charts(runs: Sequence[RunFolder]) -> list[Chart]:
+    """None if every run was evaluated only before and after, which the table already shows."""
+    logs = {index: run.held_out_metrics for index, run in enumerate(runs)}
+    if not any(len(series.steps) > 2 for log in logs.values() for series in log.values()):
+        return []
+    return _charts(logs, list(dict.fromkeys(name for log in logs.values() for name in log)))
