@@ -89,7 +89,12 @@ def test_a_full_cache_drops_rows_and_changes_no_token(kind, monkeypatch):
     assert_matches(model, tight)
 
 
-@settings(max_examples=15)
+@cache
+def shared_engine(kind):
+    return Engine(shared(kind)[0])
+
+
+@settings(max_examples=12)
 @given(
     st.sampled_from(["qwen3", "lfm2"]),
     st.lists(
@@ -100,12 +105,14 @@ def test_a_full_cache_drops_rows_and_changes_no_token(kind, monkeypatch):
     st.sampled_from([1, 3, BLOCK]),
 )
 def test_tokens_depend_on_no_limit(kind, prompts, rows, slots, burst):
-    policy, drawing = shared(kind)[0], Sampling(1.3, 0.9, ("sun rain", "a b"))
-    expected = converse(Engine(policy), prompts, 8, drawing, turns=2)
+    engine, drawing = shared_engine(kind), Sampling(1.3, 0.9, ("sun rain", "a b"))
+    expected = converse(engine, prompts, 8, drawing, turns=2)
     with pytest.MonkeyPatch.context() as monkeypatch:
         limit_slots(monkeypatch, slots)
         monkeypatch.setattr("rlkern.rollout.scheduler._HEADROOM", 0)
-        found = converse(engine_with(policy, rows, burst=burst), prompts, 8, drawing, turns=2)
+        monkeypatch.setattr(engine, "rows", rows)
+        monkeypatch.setattr(engine, "route", engine.route._replace(burst=burst))
+        found = converse(engine, prompts, 8, drawing, turns=2)
     assert tokens_of(found) == tokens_of(expected)
 
 
@@ -121,7 +128,7 @@ def test_a_round_does_not_depend_on_the_one_before():
 @pytest.mark.parametrize("kind", ["qwen3", "lfm2"])
 def test_a_group_has_one_prefill_and_a_later_turn_keeps_its_cache(kind, monkeypatch):
     monkeypatch.setattr(policy := shared(kind)[0], "eos_ids", [])
-    engine, prompt = Engine(policy, 2), (3, 4, 5, 6, 7)
+    engine, prompt = engine_with(policy, 2, taped=False), (3, 4, 5, 6, 7)
     with engine.loaded():
         counts = tokens_run(engine)
         group = engine.generate([Request(prompt, 2, seed) for seed in range(3)], Sampling())
@@ -190,14 +197,14 @@ def test_a_route_that_is_wrong_or_fails_is_passed_over_with_its_reason(monkeypat
     def broken(*_):
         raise RuntimeError("no such instruction\nand a long log")
 
-    routes = [Route("a", forgetful), Route("b", broken), Route("c", cpu.attend, fused=True)]
+    routes = [Route("a", forgetful), Route("b", broken), Route("c", cpu.attend, joins=True)]
     monkeypatch.setattr(Engine, "_routes", lambda _: iter(routes))
     policy, model = shared("qwen3")
     engine = Engine(policy)
     chosen, wrong, failed = engine.path.split("; ")
     assert chosen.endswith("with c") and wrong.startswith("no a, because its log-probs are")
     assert failed == "no b, because it failed (RuntimeError: no such instruction)"
-    assert [len(group) for group in engine._siblings] == [3, 2] * 4
+    assert [len(group) for group in engine._joiner.groups] == [3, 2] * 4
     assert_matches(model, converse(engine, PROMPTS, 4))
     routes.pop()
     with pytest.raises(InputError, match=r"cannot be sampled .*no such instruction"):

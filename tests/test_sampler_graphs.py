@@ -5,12 +5,12 @@ from functools import partial
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from rlkern.kernels import attention
 from rlkern.kernels.attention import reference, trial, triton_split
+from rlkern.kernels.tapes import Tapes
 from rlkern.kernels.trials import TrialError, run_trial
+from rlkern.models.compiling import Compiler
 from rlkern.rollout import draw, local
 from rlkern.rollout.local import Engine, Route
 from rlkern.rollout.sampler import Sampling
@@ -20,55 +20,32 @@ from tests.sampling import PROMPTS, assert_matches, converse, tokens_of
 from tests.test_sampler import shared
 
 CPU = torch.device("cpu")
-WAITS = {"item", "_local_scalar_dense", "is_nonzero", "nonzero", "equal", "masked_select"}
 
 
-class Recording(TorchDispatchMode):
-    """Keeps a function's operators and the very tensors that they got, as a CUDA graph does."""
-
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        assert operator.overloadpacket.__name__ not in WAITS, f"{operator} waits for the device"
-        result = operator(*args, **kwargs or {})
-        self.calls.append((operator, args, kwargs or {}, result))
-        return result
-
-    def replay(self, result):
-        """Runs no Python of the function. A tensor that has moved since is read where it was."""
-        latest = {}
-        current = partial(tree_map_only, torch.Tensor, lambda old: latest.get(id(old), old))
-        for operator, args, kwargs, recorded in self.calls:
-            outputs = operator(*current(args), **current(kwargs))
-            latest |= zip(map(id, tree_leaves(recorded)), tree_leaves(outputs), strict=True)
-        return result.copy_(latest[id(result)])
-
-
-class RecordedGraphs:
-    enabled = True
+class RecordedGraphs(Tapes):
+    """As a CUDA graph, a tape runs no Python, and reads a tensor that has moved where it was."""
 
     def __init__(self, device):
+        super().__init__(0, {})
         self.captures = 0
 
     def capture(self, function):
         self.captures += 1
-        function()
-        with Recording() as recording:
-            result = function()
-        return partial(recording.replay, result)
+        replay = super().capture(function)
+        replay()
+        assert self.enabled, "the step waits for the device"
+        return replay
 
 
 @pytest.fixture
 def graphed(monkeypatch):
     monkeypatch.setattr(local, "Graphs", RecordedGraphs)
-    monkeypatch.setattr("rlkern.rollout.steps._SMALLEST_GRAPH", 2)
+    monkeypatch.setattr("rlkern.rollout.steps._CPU_LANES", 2)
     monkeypatch.setattr(attention, "select", lambda *_: reference)
     monkeypatch.setattr(draw, "_descending", lambda probs: probs.sort(1, descending=True).values)
 
     def engine(policy, rows, burst):
-        route = Route("graphs", reference.attend, burst=burst, fused=burst > 1)
+        route = Route("graphs", reference.attend, burst=burst, joins=burst > 1)
         monkeypatch.setattr(Engine, "_routes", lambda _: iter([route]))
         return Engine(policy, rows)
 
@@ -102,8 +79,8 @@ def test_graphs_last_between_turns_and_the_host_waits_once_a_burst(graphed, monk
 @pytest.mark.parametrize(
     ("kind", "verdict", "chosen"),
     [
-        ("gemma2", None, "split attention and fused layers"),
-        ("llama", "it is slow", "unsplit attention and fused layers"),
+        ("gemma2", None, "split attention in bursts"),
+        ("llama", "it is slow", "unsplit attention in bursts"),
         ("gemma2", "it is slow", "padded batches"),
     ],
 )
@@ -113,6 +90,18 @@ def test_the_trial_decides_between_the_triton_kernels(monkeypatch, kind, verdict
     engine = Engine(shared(kind)[0])
     assert engine.route.name == chosen, engine.path
     assert ("no split attention, because it is slow" in engine.path) == bool(verdict)
+
+
+def test_joined_and_compiled_layers_share_a_graph_between_layers_and_rounds(monkeypatch):
+    graphs = []
+    compiler = Compiler(lambda graph, _: graphs.append(graph) or graph)
+    route = Route("compiled", reference.attend, burst=4, joins=True, compiler=compiler)
+    monkeypatch.setattr(attention, "select", lambda *_: reference)
+    monkeypatch.setattr(Engine, "_routes", lambda _: iter([route]))
+    policy, model = shared("qwen3")
+    assert_matches(model, converse(Engine(policy), PROMPTS, 4))
+    assert len(graphs) == 1 and not compiler.failure
+    assert sum("linear" in str(node.target) for node in graphs[0].graph.nodes if node.op == "call_function") == 4  # fmt: skip
 
 
 def planted(q, k, v, cache, rows, scoring, fault, stock=triton_split.attend):

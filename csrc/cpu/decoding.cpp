@@ -1,4 +1,4 @@
-// The two kernels of a decoding step. Both are bound by reading the weights or the cache once.
+// The kernels of a decoding step, which has few rows: a matmul, attention over a cache, and a norm.
 #include <cmath>
 #include <new>
 
@@ -187,6 +187,21 @@ void run<RLKERN_LANES>(const Matmul& job, int threads) {
       for (int64_t row = 0; row < job.rows; row += kRows)
         (narrow_tile(row) ? matmul_tile<1> : matmul_tile<2>)(job, columns.data + row * job.inputs,
                                                              row, output);
+  }
+}
+
+template <>
+void run<RLKERN_LANES>(const Norm& job, int) {
+  const int64_t size = job.size;
+  for (int64_t row = 0; row < job.rows; ++row) {
+    const float* x = job.x + row * size;
+    Floats squares = {};
+    int64_t i = 0;
+    for (; i + kLanes <= size; i += kLanes) squares += widen(x + i) * widen(x + i);
+    float sum = Team::sum(squares);
+    for (; i < size; ++i) sum += x[i] * x[i];
+    const float scale = 1 / sqrtf(sum / size + job.eps);
+    for (i = 0; i < size; ++i) job.out[row * size + i] = x[i] * scale * job.weight[i];
   }
 }
 

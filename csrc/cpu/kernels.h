@@ -12,6 +12,14 @@ struct Matmul {
   int64_t rows, inputs, outputs;
 };
 
+// out [rows, size] = x / sqrt(mean(x^2) + eps) * weight, in fp32.
+struct Norm {
+  const float *x, *weight;
+  float* out;
+  int64_t rows, size;
+  float eps;
+};
+
 // [rows, heads, depth], dense along the depth alone.
 struct Heads {
   const float* data;
@@ -35,11 +43,13 @@ struct Paged {
 
 template <int kLanes> void run(const Job& job, int threads);
 template <int kLanes> void run(const Matmul& job, int threads);
+template <int kLanes> void run(const Norm& job, int threads);
 template <int kLanes> void run(const Paged& job, int threads);
 
-#define RLKERN_DECLARE(lanes)                       \
-  template <> void run<lanes>(const Job&, int);     \
+#define RLKERN_DECLARE(lanes)                      \
+  template <> void run<lanes>(const Job&, int);    \
   template <> void run<lanes>(const Matmul&, int); \
+  template <> void run<lanes>(const Norm&, int);   \
   template <> void run<lanes>(const Paged&, int);
 RLKERN_DECLARE(4)
 RLKERN_DECLARE(8)

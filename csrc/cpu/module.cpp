@@ -61,6 +61,11 @@ void matmul(uintptr_t x, uintptr_t weight, uintptr_t out, int64_t rows, int64_t 
       threads, lanes);
 }
 
+void rms_norm(uintptr_t x, uintptr_t weight, uintptr_t out, int64_t rows, int64_t size, float eps,
+              int lanes) {
+  run(rlkern::Norm{at<float>(x), at<float>(weight), at<float>(out), rows, size, eps}, 1, lanes);
+}
+
 using Strided = std::tuple<uintptr_t, int64_t, int64_t>;
 
 rlkern::Heads heads_at(const Strided& tensor) {
@@ -88,5 +93,6 @@ PYBIND11_MODULE(_cpu, module) {
   using Unlocked = pybind11::call_guard<pybind11::gil_scoped_release>;
   module.def("run", &run<rlkern::Job>, Unlocked());
   module.def("matmul", &matmul, Unlocked());
+  module.def("rms_norm", &rms_norm, Unlocked());
   module.def("attend", &attend, Unlocked());
 }

@@ -11,63 +11,72 @@ from torch import Tensor, nn
 
 from rlkern.models.patching import replaced
 
-Siblings = list[nn.Linear]  # in the order of their calls
+# A group's linear layers, in the order of their calls. A name is the same in every decoder layer.
+Siblings = dict[str, nn.Linear]
 
 
-def find_siblings(model: nn.Module, run: Callable[[], Any]) -> list[Siblings]:
-    """The groups of one module's linear layers that `run()` calls once each, on the same tensor."""
-    calls: dict[tuple[nn.Module, int], Siblings] = defaultdict(list)
+def _find_siblings(model: nn.Module, run: Callable[[], Any]) -> list[Siblings]:
+    calls: dict[tuple[nn.Module, int], Siblings] = defaultdict(dict)
     inputs: dict[nn.Module, list[Tensor]] = defaultdict(list)  # kept, so that no id is used twice
 
-    def record(parent: nn.Module, linear: nn.Linear, args: tuple[Tensor, ...]) -> None:
+    def record(parent: nn.Module, name: str, linear: Any, args: tuple[Tensor, ...]) -> None:
         if args:
-            calls[parent, id(args[0])].append(linear)
+            calls[parent, id(args[0])][f"{type(parent).__name__}.{name}"] = linear
             inputs[linear].append(args[0])
 
     with ExitStack() as hooks:
         for parent in model.modules():
-            for child in parent.children():
+            for name, child in parent.named_children():
                 if type(child) is nn.Linear:
-                    hooks.enter_context(child.register_forward_pre_hook(partial(record, parent)))
+                    hook = partial(record, parent, name)
+                    hooks.enter_context(child.register_forward_pre_hook(hook))
         run()
     return [
         group
         for group in calls.values()
         if len(group) > 1
-        and all(len(inputs[linear]) == 1 for linear in group)
-        and len({(linear.weight.dtype, linear.bias is None) for linear in group}) == 1
+        and all(len(inputs[linear]) == 1 for linear in group.values())
+        and len({(linear.weight.dtype, linear.bias is None) for linear in group.values()}) == 1
     ]
 
 
-class _Joined:
-    """The first layer's call computes every output, and the later calls collect theirs."""
-
-    def __init__(self, group: Siblings) -> None:
-        self.sizes = [linear.out_features for linear in group]
-        self.weight = torch.cat([linear.weight for linear in group])
-        self.bias = None if group[0].bias is None else torch.cat([linear.bias for linear in group])
-        self.later: list[Tensor] = []
-        for linear, rows in zip(group, self.weight.split(self.sizes), strict=True):
-            linear.weight = nn.Parameter(rows, False)  # frees the old one, if it was a copy
+def _first(outputs: dict[str, Tensor], linear: Any, x: Tensor) -> Tensor:
+    weight, bias, names, sizes = linear.joined
+    parts = nn.functional.linear(x, weight, bias).split(sizes, -1)
+    outputs.update(zip(names[1:], parts[1:], strict=True))
+    return parts[0]
 
 
-def _first(joined: _Joined, _: nn.Linear, x: Tensor) -> Tensor:
-    out, *later = nn.functional.linear(x, joined.weight, joined.bias).split(joined.sizes, -1)
-    joined.later = later
-    return out
+def _later(outputs: dict[str, Tensor], name: str, _: nn.Linear, x: Tensor) -> Tensor:
+    return outputs.pop(name)
 
 
-def _later(joined: _Joined, _: nn.Linear, x: Tensor) -> Tensor:
-    out, *joined.later = joined.later
-    return out
+class Joiner:
+    """Finds the groups of one module's linear layers that `run()` calls once, on the same tensor.
 
+    When they are joined, the first call computes every output, and the later ones collect theirs.
+    """
 
-@contextmanager
-def joined(groups: list[Siblings]) -> Iterator[None]:
-    """For a replica that is not trained: its layers get views of the joined weights."""
-    with ExitStack() as patches:
-        for group in groups:
-            shared = _Joined(group)
-            patches.enter_context(replaced(group[:1], partial(_first, shared)))
-            patches.enter_context(replaced(group[1:], partial(_later, shared)))
-        yield
+    def __init__(self, model: nn.Module, run: Callable[[], Any]) -> None:
+        self.groups = _find_siblings(model, run)
+        self._outputs: dict[str, Tensor] = {}  # one for all layers, so that they compile alike
+
+    @contextmanager
+    def joined(self) -> Iterator[None]:
+        """For a replica that is not trained: its layers get views of the joined weights."""
+        with ExitStack() as patches:
+            patches.callback(self._outputs.clear)
+            for group in self.groups:
+                linears = list(group.values())
+                sizes = tuple(linear.out_features for linear in linears)
+                weight = torch.cat([linear.weight for linear in linears])
+                bias = None if linears[0].bias is None else torch.cat([x.bias for x in linears])
+                for linear, rows in zip(linears, weight.split(sizes), strict=True):
+                    linear.weight = nn.Parameter(rows, False)  # frees the old one, if it is a copy
+                # On the module: torch.compile would tell a patch's arguments apart by identity.
+                vars(linears[0])["joined"] = weight, bias, tuple(group), sizes
+                patches.callback(vars(linears[0]).pop, "joined")
+                patches.enter_context(replaced(linears[:1], partial(_first, self._outputs)))
+                for name, linear in list(group.items())[1:]:
+                    patches.enter_context(replaced([linear], partial(_later, self._outputs, name)))
+            yield

@@ -9,8 +9,8 @@ from rlkern.models.padding import on_device
 from rlkern.models.prefixes import Tokens
 from rlkern.rollout.sampler import Completion, Request
 
-# A shared prefix, and a prompt that needs no prefill.
-_PROMPTS = [(1, 2, 3, 4), (2,), (1, 2, 4, 3, 1)]
+# Shared prefixes, a prompt that needs no prefill, and enough rows for compiled layers to be used.
+_PROMPTS = [(1, 2, 3, 4), (2,), (1, 2, 4, 3, 1), (3, 1), (1, 2, 3, 4)]
 _REPLY = (4, 1, 2)
 
 

@@ -4,10 +4,10 @@ It does not use `generate`, so a model's own generation config cannot change the
 """
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -15,10 +15,13 @@ from torch import Tensor, nn
 from rlkern.kernels import attention
 from rlkern.kernels.attention.reference import Attend
 from rlkern.kernels.graphs import Graphs
+from rlkern.kernels.tapes import Tapes
 from rlkern.kernels.tensors import autocast_dtype
-from rlkern.models.joining import Siblings, find_siblings, joined
+from rlkern.models.compiling import Compiler
+from rlkern.models.forward import PackedModel
+from rlkern.models.joining import Joiner
 from rlkern.models.lm_head import unsupported
-from rlkern.models.mixers import Attention
+from rlkern.models.mixers import Attention, Layer
 from rlkern.models.paged import PagedDecoder
 from rlkern.models.patching import replace_forward
 from rlkern.models.policy import bind
@@ -29,8 +32,9 @@ from rlkern.rollout.steps import Steps
 from rlkern.rollout.waves import Waves
 
 _CPU_CACHE_BYTES = 4 << 30  # not what is free, which would keep a run from resuming bit for bit
+_TAPE_PATIENCE = 4  # steps at one batch size before it is recorded
 _GPU_ROWS = 256
-_GPU_SHARE = 0.8  # of its free memory. The rest is for prefills, logits and reward models
+GPU_SHARE = 0.8  # of its free memory. The rest is for prefills, logits and reward models
 
 
 class Route(NamedTuple):
@@ -40,7 +44,9 @@ class Route(NamedTuple):
     attend: Attend | None  # None is padding and transformers' own cache
     rows: int = 64  # at a time, unless the user or the memory says otherwise
     burst: int = 1  # steps for each wait on the device. With more, a step draws inside its graph
-    fused: bool = False  # joined matmuls, and compiled layers if the policy has them
+    joins: bool = False  # the matmuls that share an input
+    compiler: Compiler | None = None
+    taped: bool = False  # on a CPU
 
 
 def cache_bytes(device: torch.device) -> int:
@@ -51,7 +57,7 @@ def cache_bytes(device: torch.device) -> int:
     # The allocator can give back its cached blocks, but not the gaps in those that are in use.
     cached = stats["reserved_bytes.all.current"] - stats["allocated_bytes.all.current"]
     free = torch.cuda.mem_get_info(device)[0] + cached - stats["inactive_split_bytes.all.current"]
-    return int(_GPU_SHARE * free)
+    return int(GPU_SHARE * free)
 
 
 def fit(decoder: PagedDecoder, route: Route, rows: int | None, memory: int) -> Limits:
@@ -81,8 +87,8 @@ class Engine:
 
     def __init__(self, source: Source, rows: int | None = None) -> None:
         self.source, self.rows, self.network = source, rows, source.replica()
-        self.meter, self._batch = Meter(), None
-        self._siblings: list[Siblings] = []
+        self.meter = Meter()
+        self._batch: Scheduler | Batched | None = None
         self._refusals: list[str] = []
         with self._weights(), self._running():
             self._dtype = autocast_dtype(self.network.head.linear.weight)
@@ -136,50 +142,72 @@ class Engine:
         """The fastest first. On a GPU, the last paged one is what has run on an H100."""
         if not (packed := self.network.packed):
             self._refusals.append(f"no paged cache, because {self.network.why_plain}")
-        elif self._kernels.NAME == "Triton":
-            shapes = [_shape(layer) for layer in packed.layers if isinstance(layer, Attention)]
-            kind, kernel = "split", attention.split_kernel(self.network.device, self._dtype, shapes)
-            if isinstance(kernel, str):
-                self._refusals.append(f"no split attention, because {kernel}")
-                kind, kernel = "unsplit", self._kernels.attend
-            yield Route(f"{kind} attention and fused layers", kernel, _GPU_ROWS, BLOCK, fused=True)
-            yield Route(f"{kind} attention", kernel, _GPU_ROWS, BLOCK)
-            yield Route("unsplit attention, a step at a time", self._kernels.attend, _GPU_ROWS)
         else:
-            yield Route(f"{self._kernels.NAME} attention", self._kernels.attend)
+            proven = fast = Route(f"{self._kernels.NAME} attention", self._kernels.attend)
+            if self._kernels.NAME == "Triton":
+                name = "unsplit attention, a step at a time"
+                proven = Route(name, self._kernels.attend, _GPU_ROWS)
+                fast = self._in_bursts(packed.layers)
+                if packed.compiled:  # by its own compiler, so that a failure leaves training alone
+                    name = f"{fast.name} and compiled layers"
+                    yield fast._replace(name=name, compiler=Compiler())
+            elif self._kernels.NAME == "C++":
+                fast = proven._replace(name="C++ attention and taped steps", taped=True)
+            yield from dict.fromkeys([fast, proven])
         yield Route("padded batches", None)
+
+    def _in_bursts(self, layers: Sequence[Layer]) -> Route:
+        shapes = [_shape(layer) for layer in layers if isinstance(layer, Attention)]
+        kind, kernel = "split", attention.split_kernel(self.network.device, self._dtype, shapes)
+        if isinstance(kernel, str):
+            self._refusals.append(f"no split attention, because {kernel}")
+            kind, kernel = "unsplit", self._kernels.attend
+        return Route(f"{kind} attention in bursts", kernel, _GPU_ROWS, BLOCK, joins=True)
 
     def _passes(self, route: Route) -> bool:
         self._graphs = Graphs(self.network.device)
-        endless: Any = SimpleNamespace(eos_ids=())
         try:
-            if route.fused:
-                ids = torch.ones(1, 2, dtype=torch.long, device=self.network.device)
-                run = partial(self.network.model.base_model, input_ids=ids, use_cache=False)
-                self._siblings = find_siblings(self.network.model, run)
-            with self._round(endless, route) as batch:
-                sampled = sample_turns(partial(generate, batch, settings=Sampling()), self._dtype)
-            reason = disagreement(sampled, self.network, self._dtype)
+            reason = self._fault(route)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # a model's code, Triton and the compiler raise all kinds
-            reason = (
-                f"it failed ({type(error).__name__}: {str(error).strip().partition(chr(10))[0]})"
-            )
+            first_line = str(error).strip().partition("\n")[0]
+            reason = f"it failed ({type(error).__name__}: {first_line})"
         if reason:
             self._refusals.append(f"no {route.name}, because {reason}")
         return not reason
 
+    def _fault(self, route: Route) -> str | None:
+        if route.joins:
+            ids = torch.ones(1, 2, dtype=torch.long, device=self.network.device)
+            run = partial(self.network.model.base_model, input_ids=ids, use_cache=False)
+            self._joiner = Joiner(self.network.model, run)
+        endless: Any = SimpleNamespace(eos_ids=())
+        with self._round(endless, route, patience=0) as batch:
+            sampled = sample_turns(partial(generate, batch, settings=Sampling()), self._dtype)
+        if route.taped and not batch.steps.graphs.enabled:
+            return "a step's work depends on its values"
+        if route.compiler and route.compiler.failure:
+            return route.compiler.failure
+        return disagreement(sampled, self.network, self._dtype)
+
     @contextmanager
-    def _round(self, source: Source, route: Route) -> Iterator[Scheduler | Batched]:
+    def _round(self, source: Source, route: Route, patience: int = _TAPE_PATIENCE) -> Iterator[Any]:
+        """What `advance` goes to, with nothing in it from an earlier round."""
         if route.attend is None:
             yield Batched(Waves(source, self.network), self.rows, route.name, self.meter)
             return
-        with joined(self._siblings if route.fused else []):
+        cast(PackedModel, self.network.packed).use(route.compiler)
+        with ExitStack() as patches:
             with self._running():
+                if route.joins:
+                    patches.enter_context(self._joiner.joined())
                 decoder = PagedDecoder(self.network, route.attend)
             limits = fit(decoder, route, self.rows, cache_bytes(self.network.device))
-            steps = Steps(decoder, self._graphs, draws_in_graph=route.burst > 1)
+            graphs: Graphs | Tapes = self._graphs
+            if route.taped:
+                graphs = Tapes(patience, {torch.ops.aten.rms_norm.default: self._kernels.rms_norm})
+            steps = Steps(decoder, graphs, draws_in_graph=route.burst > 1)
             scheduler = Scheduler(source, steps, limits, self.meter)
             try:
                 yield scheduler

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from rlkern.kernels.graphs import Graphs
+from rlkern.kernels.tapes import Tapes
 from rlkern.models.padding import on_device
 from rlkern.models.paged import PagedDecoder
 from rlkern.rollout.draw import draw
@@ -15,6 +16,14 @@ from rlkern.rollout.row import Row
 from rlkern.rollout.sampler import Sampling
 
 _SMALLEST_GRAPH = 64  # fewer rows than this take as long on a GPU
+_CPU_LANES = 8  # its matmul takes as long for one row as for this many
+
+
+def _padded(rows: int, device: torch.device) -> int:
+    """Few sizes mean few captures."""
+    if device.type == "cpu":
+        return rows + -rows % _CPU_LANES
+    return max(_SMALLEST_GRAPH, 1 << (rows - 1).bit_length())
 
 
 def _draw_next(buffer: Tensor, logits: Tensor, settings: Sampling) -> Tensor:
@@ -29,13 +38,13 @@ def _whole_step(decoder: PagedDecoder, buffer: Tensor, settings: Sampling) -> Te
 
 
 class Steps:
-    """On a GPU a step is a CUDA graph, for a batch that is padded to a power of two.
+    """A step is captured for each size of batch: as a CUDA graph, or on a CPU as a tape.
 
     A step reads one buffer of [5, rows]: tokens, lines, positions, and two random numbers as their
     bits. It leaves the next tokens there, so the host can queue many steps and then wait once.
     """
 
-    def __init__(self, decoder: PagedDecoder, graphs: Graphs, draws_in_graph: bool) -> None:
+    def __init__(self, decoder: PagedDecoder, graphs: Graphs | Tapes, draws_in_graph: bool) -> None:
         self.decoder, self.graphs, self.draws_in_graph = decoder, graphs, draws_in_graph
         self.captured: dict[tuple[int, Sampling], tuple[Tensor, Callable[[], Tensor]]] = {}
 
@@ -45,8 +54,7 @@ class Steps:
         """The next `count` tokens of each row, and their log-probs."""
         size = real = len(rows)
         if self.graphs.enabled:
-            lines = len(self.decoder.table) - 1
-            size = min(lines, max(_SMALLEST_GRAPH, 1 << (real - 1).bit_length()))
+            size = min(len(self.decoder.table) - 1, _padded(real, self.decoder.device))
         if (size, settings) not in self.captured:
             self.captured[size, settings] = self._capture(size, settings)
         buffer, step = self.captured[size, settings]

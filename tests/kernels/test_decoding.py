@@ -96,6 +96,13 @@ def test_split_attention_merges_its_spans(triton_device, positions, layer):
     check(triton_split.attend, torch.float32, 2, 1, 16, positions, **layer)
 
 
+def test_the_cpu_norm(lanes):
+    x, weight = 3 * torch.randn(37, 5, 2).permute(2, 1, 0), torch.randn(37)
+    exact = torch.rms_norm(x.double(), [37], weight.double(), 0.1)
+    torch.testing.assert_close(cpu.rms_norm(x, [37], weight, 0.1), exact.float())
+    assert torch.equal(cpu.rms_norm(x, [37]), torch.rms_norm(x, [37]))
+
+
 @pytest.mark.parametrize("rows", [1, 4, 5, 8, 9, 16, 17, 33, 128, 129])
 def test_the_cpu_matmul_of_few_rows(lanes, rows):
     x, weight, bias = torch.randn(1, 37, rows).mT, torch.randn(23, 37), torch.randn(23)
