@@ -83,7 +83,7 @@ GOOD = '{"question": "q", "answer": "a"}\n'
         ("a.parquet", GOOD, "a.parquet: not valid Parquet"),
         ("a.jsonl.gz", GOOD, "a.jsonl.gz: "),
         ("a.jsonl.gz", gzip.compress(GOOD.encode() * 99)[:-20], "a.jsonl.gz: "),
-        ("a.csv", "question\nÇa a été?\n".encode() + b"Caf\xe9?\n", "mixes UTF-8 with another"),
+        ("a.csv", "question\nÇa a été?\n".encode() + b"Caf\xe9?\n", "are not UTF-8"),
         ("a.csv", b"question\n" + b"Plain?\n" * 30_000 + b"Caf\xe9?\n", "are not UTF-8"),
         ("a.csv", "", "there are no rows"),
         ("a.csv", "Title\n\nquestion,answer\nq,\n", "line 4: 'answer' is empty"),
@@ -366,3 +366,22 @@ def test_hub_configs_and_splits(tmp_path, monkeypatch):
     with pytest.raises(ValueError, match="scripts are no longer supported"):
         only_row(":train")
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "mac_roman", "cp1250", "shift_jis"])
+def test_a_code_page_is_read_rightly_or_refused(tmp_path, encoding):
+    texts = ["Café costs 3 €", "Señor Muñoz", "naïve ½ cup", "Où est la gare ?", "3 ÷ 4 ± 1"]
+    texts += [
+        "Größe in µm",
+        "Müller kauft 3 Äpfel",
+        "Dwa plus dwa, żółć?",
+        "二たす二はいくつですか",
+    ]
+    for text in (
+        text for text in texts if text.encode(encoding, "ignore").decode(encoding) == text
+    ):
+        table = "question\tanswer\n" + "A plain row\t1\n" * 10 + f"{text}\t2\n"
+        try:
+            assert read(tmp_path, "a.tsv", table.encode(encoding))[-1].text("question") == text
+        except InputError as error:
+            assert "its code page is unclear" in str(error)

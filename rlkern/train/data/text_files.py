@@ -1,5 +1,6 @@
 """JSONL, JSON, CSV and TSV. `datasets` would infer types here, and so read 007 as 7."""
 
+import codecs
 import csv
 import io
 import json
@@ -22,6 +23,14 @@ _NOT_SPACE = re.compile(r"\S")
 _COLUMN_NAME = re.compile(r"[^\W\d][\w .()/-]{0,40}")
 _TITLE_LINES = 10
 _SAMPLE = 200_000  # the bytes that show a table's encoding
+_CODE_PAGES = [
+    *(f"cp{n}" for n in range(1250, 1257)),
+    "mac_roman",
+    "cp932",
+    "gb18030",
+    "cp949",
+    "big5",
+]
 
 
 def _open(path: str) -> BinaryIO:
@@ -94,19 +103,29 @@ def json_rows(path: str) -> Iterator[Row]:
 
 
 def _table_encoding(path: str) -> str:
-    """Excel saves UTF-8, UTF-16 or the computer's own code page."""
+    """Excel saves UTF-8, UTF-16 or the computer's own code page, which the file does not name."""
     with _open(path) as file:
-        start = file.read(_SAMPLE + 1)
-    if start.isascii():
-        return "utf-8"
+        start = file.read(_SAMPLE)
+    named = json.detect_encoding(start)
+    text = codecs.getincrementaldecoder(named)("replace").decode(start)
+    # Bad bytes among UTF-8's own characters are damage, which `_lines` reports.
+    if named != "utf-8" or 2 * text.count("\ufffd") <= len(re.findall("[^\0-\x7f]", text)):
+        return named
     import chardet
 
-    encoding = chardet.detect(start, max_bytes=_SAMPLE, prefer_superset=True)["encoding"] or "utf-8"
-    text = start.decode("utf-8", "replace")
-    mostly_utf8 = 2 * text.count("\ufffd") < len(text) - len(text.encode("ascii", "ignore"))
-    if mostly_utf8 and not encoding.lower().startswith("utf"):
-        raise InputError(f"{path}: it mixes UTF-8 with another encoding; save it as UTF-8")
-    return encoding
+    evidence = b"\n".join(line for line in start.splitlines() if not line.isascii())
+    options = {"include_encodings": _CODE_PAGES, "ignore_threshold": True, "prefer_superset": True}
+    guesses = [guess for guess in chardet.detect_all(evidence, **options) if guess["encoding"]]
+    # A guess must be ahead of every other that would give another text. It must be plausible
+    # too, and another script than the Latin one shows in whole words, so it needs more.
+    best = guesses[0]["confidence"] if guesses else 0
+    close = [guess["encoding"] for guess in guesses if guess["confidence"] >= 0.9 * best]
+    needed = 0.016 if {"Windows-1250", "Windows-1252", "MacRoman"} & set(close) else 0.06
+    if best < needed or len({evidence.decode(name, "replace") for name in close}) > 1:
+        raise InputError(
+            f'{path}: it is not UTF-8, and its code page is unclear; save it as "CSV UTF-8"'
+        )
+    return str(close[0])
 
 
 def _delimiter(line: str) -> str:
