@@ -67,10 +67,10 @@ def test_graphs_last_between_turns_and_the_host_waits_once_a_burst(graphed, monk
     engine, waits, stock = graphed(policy, 2, BLOCK), [], torch.Tensor.tolist
     monkeypatch.setattr(torch.Tensor, "tolist", lambda t: waits.append(t.shape) or stock(t))
     with engine.loaded():
-        engine._graphs.captures = 0
+        engine.graphs.captures = 0
         for tokens in (2 * BLOCK, 3):
             engine.generate([local.Request((3,), tokens, 0)] * 2, Sampling())
-    assert engine._graphs.captures == 1
+    assert engine.graphs.captures == 1
     assert waits == [(2, BLOCK)] * 4 + [(2, 3)] * 2  # tokens, and then their log-probs
 
 

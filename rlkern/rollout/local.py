@@ -165,7 +165,7 @@ class Engine:
         return Route(f"{kind} attention in bursts", kernel, _GPU_ROWS, BLOCK, joins=True)
 
     def _passes(self, route: Route) -> bool:
-        self._graphs = Graphs(self.network.device)
+        self.graphs = Graphs(self.network.device)
         try:
             reason = self._fault(route)
         except torch.OutOfMemoryError:
@@ -184,7 +184,8 @@ class Engine:
             self._joiner = Joiner(self.network.model, run)
         endless: Any = SimpleNamespace(eos_ids=())
         with self._round(endless, route, patience=0) as batch:
-            sampled = sample_turns(partial(generate, batch, settings=Sampling()), self._dtype)
+            drawn = partial(generate, batch, settings=Sampling())
+            sampled = sample_turns(drawn, self.network, self._dtype)
         if route.taped and not batch.steps.graphs.enabled:
             return "a step's work depends on its values"
         if route.compiler and route.compiler.failure:
@@ -204,7 +205,7 @@ class Engine:
                     patches.enter_context(self._joiner.joined())
                 decoder = PagedDecoder(self.network, route.attend)
             limits = fit(decoder, route, self.rows, cache_bytes(self.network.device))
-            graphs: Graphs | Tapes = self._graphs
+            graphs: Graphs | Tapes = self.graphs
             if route.taped:
                 graphs = Tapes(patience, {torch.ops.aten.rms_norm.default: self._kernels.rms_norm})
             steps = Steps(decoder, graphs, draws_in_graph=route.burst > 1)

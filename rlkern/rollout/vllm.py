@@ -235,7 +235,9 @@ class VLLM:
     def _check(self) -> None:
         meter, self.meter, dtype = self.meter, Meter(), self.policy.dtype
         try:
-            sampled = sample_turns(partial(generate, self, settings=Sampling()), dtype)
+            sampled = sample_turns(
+                partial(generate, self, settings=Sampling()), self.network, dtype
+            )
         finally:
             self.meter = meter
         with torch.inference_mode(), self.policy.autocast():
