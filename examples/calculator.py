@@ -1,4 +1,4 @@
-"""Teaches a 135M model to use a calculator: a cold start on bare sums, then GRPO on stories."""
+"""Teaches a 135M model to use a calculator: a cold start on the format, and then GRPO."""
 
 import random
 
@@ -22,19 +22,19 @@ def calculator(a: int, op: str, b: int) -> int:
     return {"+": int(a) + int(b), "-": int(a) - int(b), "*": int(a) * int(b)}[op]
 
 
-rng, sums, stories = random.Random(0), [], []
+rng, demonstrations, problems = random.Random(0), [], []
 for op in "+-*" * 500:
-    given = {"a": rng.randint(500, 999), "op": op, "b": rng.randint(101, 499)}
-    answer, call = str(calculator(**given)), {"name": "calculator", "arguments": given}
+    a, b = rng.randint(500, 999), rng.randint(101, 499)
+    question = rng.choice(STORIES[op]).format(a=a, b=b) + " How many are there now?"
+    problems.append({"question": question, "answer": calculator(a, op, b)})
+    guess = {"a": a, "op": rng.choice("+-*"), "b": b}  # so the right operation is left to GRPO
     turns = [
-        {"role": "assistant", "tool_calls": [{"function": call}]},
-        {"role": "tool", "content": answer},
-        {"role": "assistant", "content": f"The answer is {answer}."},
+        {"role": "assistant", "tool_calls": [{"name": "calculator", "arguments": guess}]},
+        {"role": "tool", "content": calculator(**guess)},
+        {"role": "assistant", "content": f"The answer is {calculator(**guess)}."},
     ]
-    sums.append({"prompt": "What is {a} {op} {b}?".format(**given), "completion": turns})
-    story = rng.choice(STORIES[op]).format(**given)
-    stories.append({"question": f"{story} How many are there now?", "answer": answer})
-trainer = rlkern.Trainer(instruction="", max_new_tokens=64, max_turns=1, prompts_per_step=4)
-cold_start = rlkern.SFT(sums[:48], tools=[calculator], learning_rate=1e-4)
-grpo = rlkern.GRPO(stories[48:], tools=[calculator], max_steps=24, learning_rate=2e-5)
-trainer.fit(cold_start, grpo)
+    demonstrations.append({"question": question, "completion": turns})
+trainer = rlkern.Trainer(instruction="", max_new_tokens=64, max_turns=1, group_size=4, eval_size=96)
+sft = rlkern.SFT(demonstrations[:64], tools=[calculator], learning_rate=1e-4, schedule="linear")
+grpo = rlkern.GRPO(problems[64:], tools=[calculator], max_steps=24, learning_rate=2e-5)
+trainer.fit(sft, grpo)

@@ -12,6 +12,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from rlkern.options import InputError
 from rlkern.train.data import read_conversation, read_problem, read_rows, sources
 from rlkern.train.data.arrow import hub_rows
 
