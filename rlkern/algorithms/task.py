@@ -100,7 +100,8 @@ class Task(Algorithm[S]):
         env = (self.env or Env)(columns)
         if not isinstance(env, Env):
             raise InputError(f"env must make an rlkern.Env, not a {type(env).__name__}")
-        env.tools = [*env.tools, *self.tools]
+        if self.tools:
+            env.tools = [*env.tools, *self.tools]
         return env
 
     def columns(self, row: Row) -> dict[str, Any]:

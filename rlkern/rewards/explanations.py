@@ -52,8 +52,11 @@ def repetition(text: str) -> float:
 
 def restatement(explanation: str, answer: str) -> float:
     """The share of the explanation's words that are the answer's own."""
-    words, own = re.findall(r"\w+", explanation.lower()), set(re.findall(r"\w+", answer.lower()))
-    return sum(word in own for word in words) / len(words) if words else 0.0
+    words, answer_words = (
+        re.findall(r"\w+", explanation.lower()),
+        set(re.findall(r"\w+", answer.lower())),
+    )
+    return sum(word in answer_words for word in words) / len(words) if words else 0.0
 
 
 class Signals(NamedTuple):

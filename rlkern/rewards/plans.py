@@ -94,7 +94,9 @@ class Plan(BaseModel, frozen=True):
         aggregates, depth = self.aggregates, dict[str, int]()
         counted = {node.id for node in aggregates}
         for id in TopologicalSorter(self.parents).static_order():
-            depth[id] = max((depth[own] for own in self.parents[id]), default=0) + (id in counted)
+            depth[id] = max((depth[parent] for parent in self.parents[id]), default=0) + (
+                id in counted
+            )
         levels = range(1, max(depth.values()) + 1)
         return [[node for node in aggregates if depth[node.id] == level] for level in levels]
 
@@ -112,7 +114,7 @@ class Plan(BaseModel, frozen=True):
             unknown = (id for id in (edge.source, edge.target) if id not in ids)
             yield from (f"edge {edge.source} -> {edge.target}: no node {id}" for id in unknown)
         for id, parents in self.parents.items():
-            yield from (f"node {id}: no node {own}" for own in parents if own not in ids)
+            yield from (f"node {id}: no node {parent}" for parent in parents if parent not in ids)
             if answers[0] in parents:
                 yield f"node {id}: it depends on the answer, {answers[0]}"
         try:
@@ -137,7 +139,7 @@ def read_object(text: str) -> dict[str, Any]:
     if not 0 <= (start := text.find("{")) < (end := text.rfind("}")):
         raise PlanError("there is no JSON object")
     body = text[start : end + 1]
-    depths = accumulate((own in "[{") - (own in "]}") for own in _STRING.sub("", body))
+    depths = accumulate((char in "[{") - (char in "]}") for char in _STRING.sub("", body))
     if max(depths) > MAX_NESTING:
         raise PlanError(f"it is nested over {MAX_NESTING} deep")
     try:

@@ -21,8 +21,8 @@ def _normalized(text: str) -> str:
 
 def exact_match(answer: str, gold: str) -> bool:
     """A gold answer that normalises to nothing, such as "A", is compared as written."""
-    own = _normalized(gold)
-    return _normalized(answer) == own if own else answer.strip() == gold.strip()
+    normal = _normalized(gold)
+    return _normalized(answer) == normal if normal else answer.strip() == gold.strip()
 
 
 class Response(NamedTuple):
@@ -45,7 +45,7 @@ def read_turns(turns: Sequence[str], replies: Sequence[str | None]) -> Response:
         tidy &= reply is not None and "<information>" not in tags
         blocks += "".join(tag[1] for tag in tags[::2]) + "i"
     valid = tidy and bool(_VALID.fullmatch(blocks[:-1]))
-    return Response(answers[-1] if answers else None, valid, [own for own in replies if own])
+    return Response(answers[-1] if answers else None, valid, [reply for reply in replies if reply])
 
 
 def is_correct(response: Response, golds: Sequence[str]) -> bool:
@@ -55,7 +55,7 @@ def is_correct(response: Response, golds: Sequence[str]) -> bool:
 
 def retrieved(response: Response, golds: Sequence[str]) -> bool:
     """Whether a gold answer is in a passage, as whole words."""
-    needles = [f" {own} " for gold in golds if (own := _normalized(gold))]
+    needles = [f" {normal} " for gold in golds if (normal := _normalized(gold))]
     texts = (f" {_normalized(text)} " for text in response.passages)
     return any(needle in text for text in texts for needle in needles)
 

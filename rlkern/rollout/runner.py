@@ -1,8 +1,10 @@
-"""Plays episodes with any sampler. An episode's next turn does not wait for the others'."""
+"""Plays episodes with any sampler. An episode's next turn does not wait for the slowest."""
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
+from inspect import iscoroutinefunction
 from random import Random
+from typing import Any
 
 from rlkern.messages import Message
 from rlkern.models.chat import Chat
@@ -32,6 +34,16 @@ def _messages(env: Env, reply: Reply) -> list[Message]:
     return list(messages)  # type: ignore[arg-type]
 
 
+def _gains_from_batches(env: Env) -> bool:
+    """Whether many replies take about as long as one, as when they are one request or async.
+
+    Sampling pauses for replies, so such turns are gathered until they are a third of those in
+    play. That is by count and not by a clock, so a run repeats exactly.
+    """
+    batched = any("reply_all" in vars(kind) for kind in type(env).__mro__ if kind is not Env)
+    return batched or any(map(iscoroutinefunction, (env.reply, *env.tools)))
+
+
 @dataclass(frozen=True)
 class Runner:
     """Takes turns between a sampler and environments. Use it inside `sampler.loaded()`.
@@ -54,19 +66,24 @@ class Runner:
             return
         sampling = replace(self.sampling, stop=(*self.sampling.stop, *envs[0].stop))
         ready = [i for i, env in enumerate(envs) if self._fits(len(env.episode.trajectory.prompt))]
-        left = len(ready)
-        while left:
+        running: set[Any] = set()
+        waiting: list[int] = []  # for a reply
+        patient = _gains_from_batches(envs[0])
+        while ready or running:
             requests: dict[Hashable, Request] = {i: self._request(envs[i]) for i in ready}
-            completions = self.sampler.advance(requests, sampling)
-            rows = [i for i in range(len(envs)) if i in completions]
-            for i in rows:
+            completions: dict[Any, Completion] = self.sampler.advance(requests, sampling)
+            running, ready = running.union(ready).difference(completions), []
+            for i in sorted(completions):
                 self._add_turn(envs[i], completions[i])
+                waiting.append(i)
+            if patient and 2 * len(waiting) < len(running):
+                continue
             with user_code("the environment"):
-                replies = self._replies([envs[i] for i in rows])
-            answered = zip(rows, replies, strict=True)
+                replies = self._replies([envs[i] for i in waiting])
+            answered = zip(waiting, replies, strict=True)
             ready = [i for i, reply in answered if self._add_reply(envs[i], reply)]
-            left -= len(rows) - len(ready)
-            ended(len(rows) - len(ready))
+            ended(len(waiting) - len(ready))
+            waiting = []
 
     def _fits(self, length: int) -> bool:
         """Whether the model has a position left to write in."""

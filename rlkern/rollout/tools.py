@@ -4,7 +4,7 @@ import json
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
-from inspect import isawaitable
+from inspect import isawaitable, signature
 from typing import Any, NamedTuple
 
 from transformers.utils import chat_template_utils as schemas
@@ -25,10 +25,14 @@ class ToolResult(NamedTuple):
 def _schema(function: Tool) -> dict[str, Any]:
     try:
         return schemas.get_json_schema(function)
-    except (schemas.DocstringParsingException, schemas.TypeHintParsingException) as error:
+    except (
+        schemas.DocstringParsingException,
+        schemas.TypeHintParsingException,
+        AttributeError,
+    ) as error:
         raise InputError(
-            f"the tool {name_of(function)} needs type hints, and a docstring with an Args section "
-            f"({error})"
+            f"the tool {name_of(function)} must be a function with type hints, and a docstring "
+            f"with an Args section ({error})"
         ) from None
 
 
@@ -43,6 +47,8 @@ def with_tools(prompt: Prompt, tools: Sequence[Tool]) -> Prompt:
     """The prompt with each function's schema, unless its row already describes that tool."""
     described = {schema.get("function", schema).get("name") for schema in prompt.tools}
     new = [tool for name, tool in by_name(tools).items() if name not in described]
+    if unbound := [name_of(tool) for tool in new if "self" in signature(tool).parameters]:
+        raise InputError(f"the tool {unbound[0]} is a method; set self.tools in __init__")
     # The methods of all environments of a class share one schema.
     added = tuple(_schema(getattr(tool, "__func__", tool)) for tool in new)
     return replace(prompt, tools=prompt.tools + added) if added else prompt

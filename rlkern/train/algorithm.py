@@ -99,13 +99,14 @@ class Algorithm(Generic[S]):
             ):
                 example.tokens = tokens
         kept = [example for example in examples if len(example.tokens) <= limit]
+        for example in kept:
+            example.trajectories = tuple(self.transcribed(example, r) for r in example.replies)
+        kept = [example for example in kept if all(t.length for t in example.trajectories)]
         if not kept:
             raise InputError(f"every {part} prompt is over {limit} tokens ({cause})")
         say = self.trainer.screen.say
         if skipped := len(examples) - len(kept):
             say(f"Skipped {skipped} {part} rows whose prompt is over {limit} tokens ({cause}).")
-        for example in kept:
-            example.trajectories = tuple(self.transcribed(example, r) for r in example.replies)
         if cut := sum(not t.finished for example in kept for t in example.trajectories):
             say(f"Cut {cut} {part} texts to fit the model's {policy.max_positions} positions.")
         self.trainer.notes[part] = {"rows": len(kept), "skipped_long_prompts": skipped}

@@ -4,7 +4,8 @@ import json
 import os
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from glob import glob
 from pathlib import Path
 from typing import Any
 
@@ -49,11 +50,10 @@ def saved_settings(record: Mapping[str, Any]) -> dict[str, Any]:
     """A run's settings. A relative path that is not found here is taken from where it began."""
     settings, home = dict(record["config"]), Path(record.get("working_dir", "."))
     for name, value in settings.items():
-        relative = name.endswith(_SOURCES) and value and isinstance(value, str)
-        if relative and not os.path.isabs(value):
-            with suppress(ValueError):  # not a pattern, so not a path either
-                if not any(Path().glob(value)) and any(home.glob(value)):
-                    settings[name] = str(home / value)
+        if name.endswith(_SOURCES) and value and isinstance(value, str):
+            path = value.partition(":")[0] if name.endswith(_SOURCES[:2]) else value  # a split
+            if not glob(path) and glob(path, root_dir=home):
+                settings[name] = str(home / value)
     return settings
 
 

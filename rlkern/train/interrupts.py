@@ -27,6 +27,7 @@ class Interrupts:
         try:
             yield
         finally:
+            self.asked = False
             for number, handler in before.items():
                 signal.signal(number, handler)
 

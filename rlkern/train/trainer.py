@@ -112,7 +112,7 @@ class Trainer:
         name, settings, free = self._described(algorithms)
         has_work = self.folder.has_work(name, settings, free)
         examples, held = split(self, algorithms, evaluator)
-        with self.loaded(), self.ranks.interrupts.handled(), ExitStack() as stack:
+        with self.loaded(), ExitStack() as stack:
             held = self._encode(algorithms, evaluator, examples, held)
             self.policy.plan_run(sum(s.planned_tokens() for s in algorithms) // self.ranks.count)
             facts = self._facts(algorithms, evaluator, len(held))
@@ -120,6 +120,7 @@ class Trainer:
                 self.screen.facts(facts)
                 return self._dry_run(algorithms)
             stack.enter_context(self.folder.opened(name, settings, free, self.inputs))
+            stack.enter_context(self.ranks.interrupts.handled())
             loop = Loop(self, algorithms, evaluator, held)
             if has_work:
                 self.folder.write_record(name, settings, self.inputs)
@@ -135,11 +136,10 @@ class Trainer:
         return summary
 
     def _begin(self, stages: Sequence[Algorithm], evaluator: Algorithm) -> None:
+        given = self.config.output_dir
         if self._fits:  # a later fit is a run of its own
-            given = self.config.output_dir
-            given = given and str(Path(given, f"fit-{self._fits + 1}"))
-            self.folder = Folder(self.ranks, given, resume=self.folder.resume)
-            self.notes, self.inputs = {}, {}
+            given, self.inputs = given and str(Path(given, f"fit-{self._fits + 1}")), {}
+        self.folder, self.notes = Folder(self.ranks, given, resume=self.folder.resume), {}
         if len({stage.name for stage in stages}) < len(stages):
             raise InputError("two stages have the same name; give one of them name=")
         known = {entry.name for stage in (*stages, evaluator) for entry in fields(stage.Config)}

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -11,8 +12,11 @@ import transformers
 import rlkern
 from rlkern.cli import main
 from rlkern.options import InputError, RunError
+from rlkern.rollout.sampler import Completion
+from tests import tiny
 from tests.ranks import ROOT
 from tests.test_decomposer import TEMPLATE, byte_tokenizer, network
+from tests.test_policy import Chatty, play
 from tests.tiny import read_lines
 from tests.trainer.common import ROWS, SAMPLED, Script, log, scripted
 
@@ -102,7 +106,7 @@ def test_turns_are_limited_and_a_call_is_no_answer():
 
 
 def test_a_tool_needs_a_docstring_and_the_saved_template_shows_tools():
-    with pytest.raises(InputError, match="the tool <lambda> needs type hints, and a docstring"):
+    with pytest.raises(InputError, match="the tool <lambda> must be a function with type hints"):
         episodes_of("3", tools=[lambda a: a])
     episode, trainer = episodes_of("3")
     saved = transformers.AutoTokenizer.from_pretrained(trainer.folder.path / "model")
@@ -191,3 +195,35 @@ def test_the_calculator_example(monkeypatch):
     exec(source.replace("max_steps=24", "max_steps=1"), names := {})
     assert [row["stage"] for row in log(names["trainer"])] == ["sft", "grpo"]
     assert len(source.splitlines()) <= 40
+
+
+class OneAtATime:
+    """A sampler in which the oldest row ends at each call."""
+
+    def __init__(self):
+        self.rows, self.ended = [], []
+
+    def loaded(self):
+        return nullcontext()
+
+    def advance(self, requests, settings):
+        self.rows += requests
+        self.ended.append(row := self.rows.pop(0 if len(self.rows) == 1 else 1))  # row 0 is slow
+        return {row: Completion((8,), (0.0,), "length")}
+
+
+def test_turns_do_not_wait_for_the_slowest_and_batched_replies_take_few_calls():
+    calls = []
+
+    class Batched(Chatty):
+        @classmethod
+        def reply_all(cls, envs, messages):
+            calls.append(len(envs))
+            return ["sun"] * len(envs)
+
+    for kind in (Chatty, Batched):
+        sampler = OneAtATime()
+        found = play(tiny.policy(), sampler, [kind({}) for _ in range(64)], [(3,)] * 64, 1, 1)
+        assert [len(trajectory.turns) for trajectory in found] == [2] * 64
+        assert sampler.ended[-2:] == [0, 0]
+    assert sum(calls) == 128 and len(calls) < 16

@@ -45,7 +45,7 @@ def _trend(points: Points) -> Points:
     """A moving mean over about a sixth of the line."""
     reach, series = (
         len(points) // 12,
-        Series(*(array("d", own) for own in zip(*points, strict=True))),
+        Series(*(array("d", column) for column in zip(*points, strict=True))),
     )
     return [_mean(series, max(0, i - reach), i + reach + 1) for i in range(len(points))]
 

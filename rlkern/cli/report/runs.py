@@ -107,10 +107,10 @@ def _samples(rows: Iterable[Record]) -> list[Record]:
         seen[stage] += 1
         last[stage] = row
     chosen = []
-    for stage, own in kept.items():
-        own[-1] = last[stage]
-        places = {i * (len(own) - 1) // (SAMPLES - 1) for i in range(SAMPLES)}
-        chosen += [own[place] for place in sorted(places)]
+    for stage, spread in kept.items():
+        spread[-1] = last[stage]
+        places = {i * (len(spread) - 1) // (SAMPLES - 1) for i in range(SAMPLES)}
+        chosen += [spread[place] for place in sorted(places)]
     return chosen
 
 

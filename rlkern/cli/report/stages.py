@@ -33,7 +33,7 @@ class Stage:
 
 def _charts(logs: Logs, names: Sequence[str]) -> list[Chart]:
     curves = {name: {run: log[name] for run, log in logs.items() if name in log} for name in names}
-    return [chart(_TITLES.get(name, name), own) for name, own in curves.items() if own]
+    return [chart(_TITLES.get(name, name), lines) for name, lines in curves.items() if lines]
 
 
 def _seconds(log: Mapping[str, Series], phases: Sequence[str]) -> list[float]:
@@ -54,7 +54,7 @@ def _stage(stage: str, logs: Logs) -> Stage:
         _charts(logs, main),
         _charts(logs, [name for name in names if name not in main]),
         [*(phase.removeprefix("time/") for phase in phases), "other" if phases else "step"],
-        {run: own for run, own in seconds.items() if sum(own) > 0},
+        {run: means for run, means in seconds.items() if sum(means) > 0},
     )
 
 

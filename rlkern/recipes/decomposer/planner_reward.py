@@ -72,10 +72,10 @@ def planner_rewards(
     pairs = list(zip(plans, rubrics, strict=True))
 
     def texts() -> Iterator[str]:
-        for plan, own in pairs:
+        for plan, criteria in pairs:
             if plan:
-                yield from (rubric.description for rubric in own)
+                yield from (rubric.description for rubric in criteria)
                 yield from (text for group in _texts(plan) for text in group)
 
     sim = Similarity(embed, texts())
-    return [_terms(plan, own, sim) if plan else PlannerTerms() for plan, own in pairs]
+    return [_terms(plan, criteria, sim) if plan else PlannerTerms() for plan, criteria in pairs]

@@ -46,6 +46,6 @@ class ProtocolConfig:
     def listing(self, results: Results, fetched: Collection[Passage] = ()) -> list[str]:
         """One line for each result, so that no passage can pose as another line of the message."""
         return [
-            " ".join(f"[{label}] {own.title[:100]}: {self.shown(own, fetched)}".split())
-            for label, own in results.items()
+            " ".join(f"[{label}] {found.title[:100]}: {self.shown(found, fetched)}".split())
+            for label, found in results.items()
         ]

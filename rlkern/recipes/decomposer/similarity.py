@@ -26,7 +26,7 @@ class Similarity:
         self.vectors = embed(list(self.index)) if self.index else Tensor()
 
     def __call__(self, rows: Sequence[str], columns: Sequence[str]) -> Tensor:
-        left, right = (self.vectors[[self.index[t] for t in own]] for own in (rows, columns))
+        left, right = (self.vectors[[self.index[t] for t in side]] for side in (rows, columns))
         return (left @ right.T).clamp(0, 1)
 
     def diversity(self, texts: Sequence[str]) -> float:

@@ -99,9 +99,14 @@ class RankedDPO(DPO):
         needed = (
             config.max_steps * config.prompts_per_step if config.max_steps else len(self.examples)
         )
-        sampled, notes = self.trainer.folder.kept(
-            "pairs", partial(self._sampled_pairs, needed), lambda kept: len(kept[0]) >= needed
-        )
+        questions = min(len(self.examples), config.max_questions or len(self.examples))
+
+        def enough(kept: list[Any]) -> bool:
+            count, dropped = len(kept[0]), kept[1]["pairs"]["dropped"]
+            return count >= needed or count + sum(dropped.values()) >= questions
+
+        sample = partial(self._sampled_pairs, needed)
+        sampled, notes = self.trainer.folder.kept("pairs", sample, enough)
         self.trainer.notes |= notes
         return [
             Pair(tuple(Trajectory(tuple(prompt)).wrote(tuple(text), "", "eos") for text in both))

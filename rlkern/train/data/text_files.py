@@ -114,8 +114,14 @@ def _table_encoding(path: str) -> str:
     import chardet
 
     evidence = b"\n".join(line for line in start.splitlines() if not line.isascii())
-    options = {"include_encodings": _CODE_PAGES, "ignore_threshold": True, "prefer_superset": True}
-    guesses = [guess for guess in chardet.detect_all(evidence, **options) if guess["encoding"]]
+    options: Any = {
+        "include_encodings": _CODE_PAGES,
+        "ignore_threshold": True,
+        "prefer_superset": True,
+    }
+    guesses: list[Any] = [
+        guess for guess in chardet.detect_all(evidence, **options) if guess["encoding"]
+    ]
     # A guess must be ahead of every other that would give another text. It must be plausible
     # too, and another script than the Latin one shows in whole words, so it needs more.
     best = guesses[0]["confidence"] if guesses else 0
