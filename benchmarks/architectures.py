@@ -1,8 +1,9 @@
-"""`model_logprobs`, or the trainer's passes, against each causal LM that builds small.
+"""`model_logprobs` and the trainer's passes, against each causal LM that builds small.
 
-    python -m benchmarks.architectures [--trainer] [MODEL_TYPE ...]
+    python -m benchmarks.architectures [MODEL_TYPE ...]
 
-Every parameter is random, and the head's are large enough for a softcap to matter.
+Every parameter is random, and the head's are large enough for a softcap to matter. Rows share a
+prefix, and cross windows that are too wide for rlkern's own check to see.
 """
 
 import copy
@@ -10,6 +11,7 @@ import sys
 import warnings
 from collections import defaultdict
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -17,13 +19,14 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import rlkern
+from rlkern.models.padded_batch import packed_form
 from rlkern.models.policy import Policy
 from rlkern.options import InputError
 from rlkern.rollout.local import Engine
 from rlkern.rollout.sampler import Request, Sampling, generate
 from rlkern.rollout.trajectory import Trajectory
 
-VOCAB, MOST_PARAMETERS = 128, 30_000_000
+VOCAB, WINDOW, MOST_PARAMETERS = 128, 6, 30_000_000
 _NAMES = {
     VOCAB: "vocab_size vocab_size_per_layer_input unpadded_vocab_size",
     64: "hidden_size d_model n_embd embed_dim emb_dim embedding_dim embedding_size "
@@ -62,6 +65,8 @@ def _shrunk(config: Any, sizes: dict[str, int], keep_depth: bool) -> dict[str, A
     for name, value in vars(config).items():
         if isinstance(value, transformers.PreTrainedConfig):
             settings[name] = value.to_dict() | _shrunk(value, sizes, keep_depth)
+        elif name in ("sliding_window", "attention_chunk_size") and isinstance(value, int):
+            settings[name] = WINDOW
         elif name in sizes and not isinstance(value, (list, tuple)):
             if not (keep_depth and "layer" in name and "vocab" not in name):
                 settings[name] = sizes[name]
@@ -72,6 +77,7 @@ def _shrunk(config: Any, sizes: dict[str, int], keep_depth: bool) -> dict[str, A
     return settings | ({"is_decoder": True} if hasattr(config, "is_decoder") else {})
 
 
+@lru_cache(1)
 def build(kind: str) -> Any:
     """A tiny random model whose own forward and backward run, or None."""
     for keep_depth in (False, True):
@@ -119,10 +125,11 @@ def _plain(model: Any, ids: torch.Tensor) -> list[torch.Tensor]:
 
 
 def verdict(kind: str) -> str:
-    """One of: fused, fallen back, wrong, raised, not built."""
+    """One of: packed (and fused), fused, fallen back, wrong, raised, not built."""
     if (model := build(kind)) is None:
         return "not built"
     ids = torch.randint(3, 100, (2, 9))
+    ids[1, :4] = ids[0, :4]
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         torch.manual_seed(0)
@@ -135,13 +142,16 @@ def verdict(kind: str) -> str:
         (a - b).norm() <= 1e-4 * b.norm() for a, b in zip(ours, _plain(model, ids), strict=True)
     ):
         return "wrong"
-    return "fallen back" if any("full logits" in str(own.message) for own in caught) else "fused"
+    if any("full logits" in str(warning.message) for warning in caught):
+        return "fallen back"
+    return "fused" if isinstance(packed_form(model, model.device), str) else "packed"
 
 
 def trainer_verdict(kind: str) -> str:
     """One of: packed, plain, refused, wrong, raised, not built."""
     if (model := build(kind)) is None:
         return "not built"
+    build.cache_clear()  # the model is changed below
     # A tied head this large would repeat one token, with a log-prob of 0 however it is computed.
     for parameter in (model.get_output_embeddings() or torch.nn.Identity()).parameters():
         parameter.data /= 8
@@ -167,12 +177,12 @@ def trainer_verdict(kind: str) -> str:
         print(f"{kind}: {type(error).__name__}: {error}"[:300], file=sys.stderr)
         return "raised"
     alone = [
-        _plain(model, torch.tensor([own.prompt + own.completion]))[0][0, -own.length :]
-        for own in rows
+        _plain(model, torch.tensor([row.prompt + row.completion]))[0][0, -row.length :]
+        for row in rows
     ]
-    exact, sampled = torch.cat(alone), torch.tensor([p for own in rows for p in own.logprobs])
+    exact, sampled = torch.cat(alone), torch.tensor([p for row in rows for p in row.logprobs])
     if not all(
-        (own - exact).norm() <= 1e-3 * exact.norm() for own in (scores.logprobs[mask], sampled)
+        (found - exact).norm() <= 1e-3 * exact.norm() for found in (scores.logprobs[mask], sampled)
     ):
         return "wrong"
     return "packed" if policy.packed else "plain"
@@ -181,11 +191,12 @@ def trainer_verdict(kind: str) -> str:
 if __name__ == "__main__":
     transformers.logging.set_verbosity(50)
     warnings.simplefilter("ignore")
+    judges = {"model_logprobs": verdict, "the trainer": trainer_verdict}
     kinds = defaultdict(list)
-    chosen = [name for name in sys.argv[1:] if name != "--trainer"]
-    for name in chosen or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
-        kinds[(trainer_verdict if "--trainer" in sys.argv else verdict)(name)].append(name)
+    for name in sys.argv[1:] or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        for door, judge in judges.items():
+            kinds[door, judge(name)].append(name)
     print(f"transformers {transformers.__version__}")
-    for outcome, names in kinds.items():
-        print(f"{outcome}: {len(names)}\n  {' '.join(names)}")
-    sys.exit(bool(kinds["wrong"] or kinds["raised"]))
+    for (door, outcome), names in sorted(kinds.items()):
+        print(f"{door}, {outcome}: {len(names)}\n  {' '.join(names)}")
+    sys.exit(any(outcome in ("wrong", "raised") for _, outcome in kinds))

@@ -11,6 +11,7 @@ from rlkern.rollout.env import Env
 from rlkern.rollout.local import Engine
 from tests import tiny
 from tests.oracle import error
+from tests.test_forward import ROWS, build, with_gradients
 from tests.test_policy import (
     ARCHITECTURES,
     PROMPTS,
@@ -19,7 +20,6 @@ from tests.test_policy import (
     logprobs,
     play,
     trajectories,
-    with_gradients,
 )
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -37,7 +37,7 @@ def test_packed_gradients_are_as_exact_as_plain_autocast(kind, checkpointing):
     (policy, plain), rows = models(kind, gradient_checkpointing=checkpointing), trajectories()
 
     def flat(values, model):
-        return torch.cat([own.flatten() for own in with_gradients(values, model)[1:]])
+        return torch.cat([grad.flatten() for grad in with_gradients(values, model)[1:]])
 
     exact = flat(alone(plain, rows), plain)
     with policy.autocast():
@@ -88,3 +88,21 @@ def test_fsdp_with_16_bit_layers(rank, tmp_path):
         assert error(*grads) < 2**-5
     finally:
         torch.distributed.destroy_process_group()
+
+
+@pytest.mark.parametrize(
+    ("kind", "compiled"),
+    [*((kind, False) for kind in ("gemma3", "gpt_oss", "llama4", "qwen3_5")), ("qwen3", True)],
+)
+def test_todays_layers_run_packed_with_flash_attention(kind, compiled):
+    policy = Policy(build(kind), tiny.tokenizer(), torch.device("cuda"), Tuning(compile=compiled))
+    assert "flash" in policy.path and policy.packed.compiled == compiled, policy.path
+    plain = build(kind).cuda()
+
+    def flat(values, model):
+        return torch.cat([grad.flatten() for grad in with_gradients(values, model)[1:]])
+
+    exact = flat(alone(plain, ROWS), plain)
+    with policy.autocast():
+        ours, theirs = logprobs(policy, ROWS), alone(plain, ROWS)
+    assert error(flat(ours, policy.model), exact) <= 2 * error(flat(theirs, plain), exact)

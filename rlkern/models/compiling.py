@@ -25,7 +25,7 @@ from rlkern.models.patching import attention_named
 _TYPICAL_TOKENS = 1024
 _FEWEST_TOKENS = 5  # fewer could be taken for another dimension, such as the 3 or 4 axes of M-RoPE
 _MOST_GRAPHS = 32  # one for each kind of layer, in training, in the reference and in the sampler
-# Tokens x layers x hidden size from which a run saves about twice the time that compiling takes.
+# Tokens x layers x hidden size from which a run should save well over the time of compiling.
 _WORTH_COMPILING = {"cuda": 1e11, "cpu": 5e10}
 _running = threading.local()
 

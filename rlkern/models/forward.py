@@ -126,12 +126,11 @@ class PackedModel:
     def compiled(self, wanted: bool) -> None:
         self.use((self.compiler or Compiler()) if wanted else None)
 
-    def use(self, compiler: Compiler | None) -> int:
-        """Compiles with this from now on, and returns the number of layers that it takes."""
+    def use(self, compiler: Compiler | None) -> None:
+        """Compiles with this from now on."""
         self.compiler = compiler
         found = compiler.wrappers(self.model, self.modules, self.layers) if compiler else {}
         self._compiled_layers = found
-        return len(found)
 
     def hidden(
         self,

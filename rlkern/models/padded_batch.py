@@ -71,10 +71,12 @@ def packed_form(model: Any, device: torch.device) -> PackedModel | str:
             return "its adapter works on whole rows"
     if isinstance(plan := _plan(model, device), str):
         return plan
-    noisy = hasattr(model.get_input_embeddings(), "neftune_noise_alpha")
-    if model.training and (plan.drops_out or noisy):
-        return "it trains with attention dropout or NEFTune"
-    return PackedModel(model, plan)
+    packed, embeddings = PackedModel(model, plan), model.get_input_embeddings()
+    if plan.drops_out and any(module.training for module in packed.modules):
+        return "it trains with attention dropout"
+    if embeddings.training and hasattr(embeddings, "neftune_noise_alpha"):
+        return "it trains with NEFTune, whose noise depends on the width of the batch"
+    return packed
 
 
 def batch_pass(

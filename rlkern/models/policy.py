@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -93,18 +93,24 @@ class Policy(Network):
             return (self.head.logits(model.base_model(**inputs).last_hidden_state),)
 
         with self.autocast():
-            found = probe_packing(model, self.device, lambda **x: self.root(partial(logits, **x)))
-        if tuning.fsdp:
-            self.root.reshard()  # type: ignore[operator]  # only a backward pass does so unasked
+            found = probe_packing(model, self.device, lambda **x: self._probe(partial(logits, **x)))
         self.packed, self.why_plain = (None, found) if isinstance(found, str) else (found, "")
         if tuning.compile is not None:
             self.plan_run(0)
+
+    def _probe(self, function: Callable[[], Any]) -> Any:
+        """Runs a pass that has no backward, which is when FSDP would shard the root again."""
+        try:
+            return self.root(function)
+        finally:
+            if self.tuning.fsdp:
+                self.root.reshard()  # type: ignore[operator]
 
     def plan_run(self, tokens: int) -> bool:
         """Compiles the layers if `tuning.compile` says so, or a run of `tokens` a rank repays it.
 
         Returns whether they are compiled. Every rank calls this with the same number, before it
-        makes replicas or gradients.
+        makes replicas.
         """
         wanted = self.tuning.compile
         if wanted is None:
@@ -112,7 +118,7 @@ class Policy(Network):
         if self.packed and wanted and not self.packed.compiler:
             self.why_eager = "none of its layers has just attention to mix tokens"
             with self.autocast():
-                check_compiled(self.packed, self.root, self.device, self.dtype, Compiler())
+                check_compiled(self.packed, self._probe, self.device, self.dtype, Compiler())
         elif self.tuning.compile is not True:
             asked = self.tuning.compile is False
             self.why_eager = "that is turned off" if asked else "the run is too short to repay it"

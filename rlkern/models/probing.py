@@ -2,31 +2,41 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from rlkern.head.checks import is_sharded
 from rlkern.models.compiling import Compiler
 from rlkern.models.forward import PackedModel
 from rlkern.models.lm_head import output_logits
 from rlkern.models.padding import pad
+from rlkern.models.patching import wrapped
+from rlkern.models.prefixes import Tokens
 from rlkern.models.survey import survey
 
-SEQUENCES = [(1, 2, 3, 4, 3), (2, 4), (1, 2, 3, 4, 2), (3, 1, 1, 2)]
-FAILURES = (AssertionError, AttributeError, LookupError, TypeError, ValueError, RuntimeError)
+_SEQUENCES = [(1, 3), (0, 1, 2, 3, 2), (0, 1, 2, 3, 1), (2, 0, 0, 1)]
+_FAILURES = (AssertionError, AttributeError, LookupError, TypeError, ValueError, RuntimeError)
 
 
-def close(found: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
-    """Whether two results differ by no more than a model that computes in `dtype` rounds."""
-    tolerance = 5e-2 if dtype.itemsize < 4 else 1e-2 if found.is_cuda else 1e-3  # allows for TF32
-    return bool((found.float() - expected).norm() <= tolerance * expected.float().norm())
+def _sequences(model: Any) -> list[Tokens]:
+    """Ordinary tokens. After special ones, which come first, trained models amplify rounding."""
+    first = min(1000, model.config.get_text_config().vocab_size // 2)
+    return [tuple(first + token for token in sequence) for sequence in _SEQUENCES]
 
 
-def same_logits(found: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
-    found, expected = (z.float() - z.float().mean(1, keepdim=True) for z in (found, expected))
-    return close(found, expected, dtype)
+def _same_rows(found: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
+    """Whether two [tokens, width] results differ only as a model that computes in `dtype` rounds.
+
+    In 16 bits a few tokens can move far, as when a router picks another expert, so the median
+    counts. Mixing the wrong tokens moves most of them.
+    """
+    found, expected = found.float(), expected.float()
+    errors = (found - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-30)
+    if dtype.itemsize < 4:
+        return bool(errors.median() <= 5e-2)
+    return bool(errors.max() <= (1e-2 if found.is_cuda else 1e-3))  # allows for TF32
 
 
 @contextmanager
@@ -44,12 +54,14 @@ def _evaluating(model: nn.Module) -> Iterator[None]:
 
 
 def _matches(packed: PackedModel, call: Any, device: torch.device, dtype: torch.dtype) -> bool:
-    ids, mask = pad(SEQUENCES, device)
+    sequences = _sequences(packed.model)
+    ids, mask = pad(sequences, device)
     plain = output_logits(call(input_ids=ids, attention_mask=mask.long(), use_cache=False))
-    inputs, paths = packed.pack(SEQUENCES, list(map(len, SEQUENCES)), device)
+    inputs, paths = packed.pack(sequences, list(map(len, sequences)), device)
     logits = output_logits(packed.run(call, *inputs))[0]
     rows = [row for path in paths for row in path.tolist()]
-    return same_logits(logits[rows], plain[mask.to(plain.device)], dtype)
+    found, expected = logits[rows].float(), plain[mask.to(plain.device)].float()
+    return _same_rows(found - found.mean(1, True), expected - expected.mean(1, True), dtype)
 
 
 def probe_packing(
@@ -71,29 +83,26 @@ def probe_packing(
                 same = _matches(packed, call, device, found[1])
     except torch.OutOfMemoryError:
         raise
-    except FAILURES as error:
+    except _FAILURES as error:
         return f"a packed pass raises {type(error).__name__}: {error}".splitlines()[0]
     return packed if same else "a packed pass does not give its own logits"
 
 
-def _states_and_gradients(packed: PackedModel, root: Any, device: torch.device) -> list[Tensor]:
-    """The hidden states, and this rank's part of the gradients of the first trained matrices."""
-    # A row that starts with the padding token's zeros has gradients that overflow in a deep model.
-    padding = getattr(packed.model.get_input_embeddings(), "padding_idx", None)
-    sequences = [(6 if padding == 5 else 5, *sequence * 4) for sequence in SEQUENCES]
-    inputs, _ = packed.pack(sequences, list(map(len, sequences)), device)
-    with torch.enable_grad():
-        hidden = root(lambda: packed.hidden(*inputs))
-        weights = torch.arange(hidden.numel(), device=hidden.device).view_as(hidden).sin()
-        loss = (hidden * weights).sum()
-    if loss.requires_grad:
-        with torch.autocast(device.type, enabled=False):
-            loss.backward()
-    trained = [p for p in packed.model.parameters() if p.grad is not None and p.dim() > 1]
-    grads: list[Any] = [weight.grad for weight in trained[:8]]
-    packed.model.zero_grad()
-    parts = [(grad.to_local() if is_sharded(grad) else grad).flatten().float() for grad in grads]
-    return [hidden.detach(), *([torch.cat(parts)] if parts else [])]
+def _with_gradients(output: Any, inputs: list[Tensor]) -> list[Tensor]:
+    """A layer's output and its input's gradient as [tokens, H], then its weights' gradients."""
+    hidden = output if isinstance(output, Tensor) else output[0]
+    upstream = torch.arange(hidden.numel(), device=hidden.device).sin().to(hidden).view_as(hidden)
+    with torch.autocast(hidden.device.type, enabled=False):
+        grad, *weights = torch.autograd.grad(hidden, inputs, upstream, materialize_grads=True)
+    return [hidden.detach()[0], grad[0], *weights]
+
+
+def _same_layer(found: list[Tensor], expected: list[Tensor], dtype: torch.dtype) -> bool:
+    pairs = list(zip(found, expected, strict=True))
+    error = sum((a - b).float().norm() ** 2 for a, b in pairs[2:])
+    size = sum(b.float().norm() ** 2 for _, b in pairs[2:])
+    tolerance = 0.2 if dtype.itemsize < 4 else 1e-2  # of a sum over tokens, which has no median
+    return all(_same_rows(a, b, dtype) for a, b in pairs[:2]) and error <= tolerance**2 * size
 
 
 def check_compiled(
@@ -101,10 +110,26 @@ def check_compiled(
 ) -> None:
     """Gives `packed` the compiler, marked as failed unless it gives the results of eager layers.
 
-    `root(function)` runs a pass. Every rank calls this together.
+    Each layer runs both ways on one input, so rounding does not grow with depth, and no gradient
+    reaches a weight. `root(function)` runs a pass. Every rank calls this together.
     """
-    expected = _states_and_gradients(packed, root, device)
-    if packed.use(compiler):
-        pairs = zip(_states_and_gradients(packed, root, device), expected, strict=True)
-        if not (compiler.failure or all(close(a, b, dtype) for a, b in pairs)):
+
+    def both(layer: nn.Module, compiled: Any, forward: Any, *args: Any, **kwargs: Any) -> Any:
+        if not args or compiler.failure:
+            return forward(*args, **kwargs)
+        hidden = args[0].detach().requires_grad_()
+        inputs = [hidden, *(weight for weight in layer.parameters() if weight.requires_grad)]
+        output = forward(hidden, *args[1:], **kwargs)
+        expected = _with_gradients(output, inputs)
+        found = _with_gradients(compiled(forward, hidden, *args[1:], **kwargs), inputs)
+        if not (compiler.failure or _same_layer(found, expected, dtype)):
             compiler.failure = "compiled layers do not give the results of eager ones"
+        return output
+
+    sequences = [sequence * 4 for sequence in _sequences(packed.model)]
+    arguments, _ = packed.pack(sequences, list(map(len, sequences)), device)
+    layers = compiler.wrappers(packed.model, packed.modules, packed.layers)
+    checks = {layer: partial(both, layer, compiled) for layer, compiled in layers.items()}
+    with torch.enable_grad(), wrapped(checks):
+        root(lambda: packed.hidden(*arguments).detach())
+    packed.use(compiler)

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from rlkern.kernels.tensors import autocast_dtype
@@ -29,6 +30,18 @@ _LAYER_TYPES = {
 }
 
 
+class _Clamped(TorchFunctionMode):
+    """A mask may look its tokens up in a table. Past its end, a GPU would stop with an assert."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.__getitem__:
+            table, index = args[0], args[1] if isinstance(args[1], tuple) else (args[1],)
+            if all(isinstance(i, Tensor) and i.dtype == torch.long for i in index):
+                pairs = zip(index, table.shape, strict=False)
+                args = table, tuple(i.clamp(max=size - 1) for i, size in pairs)
+        return func(*args, **kwargs or {})
+
+
 def _coded_mask(
     *, mask_function: Any, device: Any = None, local_size: int | None = None, **_: Any
 ) -> Tensor:
@@ -36,7 +49,8 @@ def _coded_mask(
     size = local_size or _FAR
     keys = torch.arange(2 * size + 2, device=device)[None]
     queries = torch.tensor([size - 1, size, 2 * size - 1, 2 * size], device=device)[:, None]
-    seen, causal = mask_function(0 * keys, 0 * keys, queries, keys), keys <= queries
+    with _Clamped():
+        seen, causal = mask_function(0 * keys, 0 * keys, queries, keys), keys <= queries
     kinds = {
         0: causal,
         size: causal & (keys > queries - size),

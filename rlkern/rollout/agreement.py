@@ -1,5 +1,6 @@
 """Checks a sampler's log-probs against the model's own forward pass."""
 
+import math
 from collections.abc import Callable, Sequence
 
 import torch
@@ -42,7 +43,10 @@ def disagreement(sampled: Sampled, network: Network, dtype: torch.dtype) -> str 
         ids = on_device(sequence, network.device)
         hidden = network.model.base_model(input_ids=ids[None], use_cache=False).last_hidden_state
         exact = network.head.logits(hidden[0, :-1]).log_softmax(1).gather(1, ids[1:, None]).tolist()
-        gaps += [abs(logprob - exact[position - 1][0]) for position, logprob in logprobs.items()]
+        for position, logprob in logprobs.items():
+            # A likely token's log-prob hardly moves with its logit, which would hide a fault.
+            slope = max(0.01, -math.expm1(logprob)) if dtype.itemsize >= 4 else 1
+            gaps.append(abs(logprob - exact[position - 1][0]) / slope)
     in_fp32 = 1e-3 if network.device.type == "cpu" else 2e-2  # a GPU may be set to use TF32
     if sum(min(gap, 1.0) for gap in gaps) / len(gaps) <= (in_fp32 if dtype.itemsize >= 4 else 0.15):
         return None
