@@ -38,6 +38,22 @@ SHAPES = {
     "SmolLM2-135M": ("llama", 49152, 576, 1536, 30, 9, 3, 64),
     "Qwen3-0.6B": ("qwen3", 151936, 1024, 3072, 28, 16, 8, 128),
     "Qwen3-4B": ("qwen3", 151936, 2560, 9728, 36, 32, 8, 128),
+    "Gemma3-1B": ("gemma3_text", 262144, 1152, 6912, 26, 4, 1, 256),
+    "gpt-oss, 8 layers": ("gpt_oss", 201088, 2880, 2880, 8, 64, 8, 64),
+    "Qwen3.5-0.8B": ("qwen3_5_text", 248320, 1024, 3584, 24, 8, 2, 256),
+    # The same kinds of layer, in sizes for a CPU.
+    "small Gemma 3": ("gemma3_text", 49152, 384, 1536, 6, 4, 1, 128),
+    "small gpt-oss": ("gpt_oss", 49152, 384, 384, 6, 12, 2, 64),
+    "small Qwen3.5": ("qwen3_5_text", 49152, 384, 1344, 8, 4, 1, 128),
+    "one layer": ("llama", 1024, 256, 512, 1, 4, 2, 64),
+}
+SETTINGS: dict[str, dict[str, Any]] = {
+    "Gemma3-1B": {"sliding_window": 512},
+    "gpt-oss, 8 layers": {"num_local_experts": 32},
+    "Qwen3.5-0.8B": {"linear_num_value_heads": 16},
+    "small Gemma 3": {"sliding_window": 64},
+    "small gpt-oss": {"sliding_window": 64, "num_local_experts": 8},
+    "small Qwen3.5": {"linear_num_key_heads": 6, "linear_num_value_heads": 6},
 }
 GROUP = 8
 
@@ -61,12 +77,18 @@ CASES = {
     "0.6b-dpo": Case("Qwen3-0.6B", "dpo", 64, 256, 256, 16),
     "4b-grpo": Case("Qwen3-4B", "grpo", 64, 256, 256, 8, 16, steps=2),
     "4b-dpo": Case("Qwen3-4B", "dpo", 32, 256, 256, 8, 16),
+    "cpu-gemma3-dpo": Case("small Gemma 3", "dpo", 8, 96, 96, 8, steps=1),
+    "cpu-gpt-oss-dpo": Case("small gpt-oss", "dpo", 8, 96, 96, 8, steps=1),
+    "cpu-qwen3.5-dpo": Case("small Qwen3.5", "dpo", 8, 96, 96, 8, steps=1),
+    "gemma3-dpo": Case("Gemma3-1B", "dpo", 32, 512, 512, 4),
+    "gpt-oss-dpo": Case("gpt-oss, 8 layers", "dpo", 32, 256, 256, 8, 16),
+    "qwen3.5-dpo": Case("Qwen3.5-0.8B", "dpo", 32, 256, 256, 8),
 }
 
 
 def random_model(case: Case, device: torch.device) -> Any:
     kind, *sizes = SHAPES[case.shape]
-    options = dict(zip(_SIZES + _HEADS, sizes, strict=True))
+    options = dict(zip(_SIZES + _HEADS, sizes, strict=True)) | SETTINGS.get(case.shape, {})
     config = transformers.AutoConfig.for_model(
         kind, **options, tie_word_embeddings=True, eos_token_id=0, pad_token_id=0, bos_token_id=0
     )

@@ -20,8 +20,11 @@ _aten = torch.ops.aten
 def _blocks(layout: Layout, window: int, like: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
     """Each block's queries, the rows of the keys that any of them sees, and an additive mask."""
     for (start, end), (key_start, key_end) in layout.spans():
-        for first in range(start, end, _QUERIES):
-            count = min(_QUERIES, end - first)
+        # A block computes its masked corners too. On a CPU that costs more than more blocks do.
+        small = like.is_cpu and (window or key_end - key_start) <= 2 * _QUERIES
+        size = -(-_QUERIES // 4) if small else _QUERIES
+        for first in range(start, end, size):
+            count = min(size, end - first)
             last_key = key_end - (end - first - count)
             seen = min(last_key - key_start, count + window - 1 if window else last_key)
             # The memory-efficient kernel wants aligned rows.
