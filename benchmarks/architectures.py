@@ -73,7 +73,8 @@ def _shrunk(config: Any, sizes: dict[str, int], keep_depth: bool) -> dict[str, A
         elif (
             name.endswith(("token_id", "token_index")) and isinstance(value, int) and value >= VOCAB
         ):
-            settings[name] = 1
+            # A placeholder for an image or a sound must not be a token that a row has.
+            settings[name] = VOCAB - 1 if name.startswith(("image", "video", "audio")) else 1
     return settings | ({"is_decoder": True} if hasattr(config, "is_decoder") else {})
 
 

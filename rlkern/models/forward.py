@@ -8,7 +8,7 @@ import inspect
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, nullcontext
-from functools import cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -56,7 +56,6 @@ def _attention(
 AttentionInterface.register(IMPLEMENTATION, _attention)
 
 
-@cache
 def cache_keyword(kind: type[nn.Module]) -> str | None:
     """The name of a module's cache argument, which varies by model and by version."""
     names = inspect.signature(kind.forward).parameters
@@ -76,7 +75,7 @@ class _Offsets:
         return k, v
 
 
-def _attend(module: Any, keyword: str, forward: Any, *args: Any, **kwargs: Any) -> Any:
+def _attend(module: Any, keyword: Any, forward: Any, *args: Any, **kwargs: Any) -> Any:
     if OFFSETS in kwargs:
         kwargs[keyword] = _Offsets(kwargs.pop(OFFSETS))
     if MIXERS not in kwargs or module.config._attn_implementation == IMPLEMENTATION:
@@ -85,7 +84,7 @@ def _attend(module: Any, keyword: str, forward: Any, *args: Any, **kwargs: Any) 
         return forward(*args, **kwargs)
 
 
-def _recur(module: Any, keyword: str, forward: Any, *args: Any, **kwargs: Any) -> Any:
+def _recur(module: Any, keyword: Any, forward: Any, *args: Any, **kwargs: Any) -> Any:
     if MIXERS not in kwargs:
         return forward(*args, **kwargs)
 

@@ -111,7 +111,8 @@ def pack(
     for index, group in enumerate(groups):
         members[group].append(index)
     segments: list[Segment] = []
-    paths, count = {}, 0
+    paths: dict[int, np.ndarray] = {}
+    count = 0
     for indices in members.values():
         prefixes = Prefixes()
         paths |= {index: prefixes.add(sequences[index], count) for index in indices}
