@@ -154,7 +154,8 @@ class _Tape:
         uses = [*recorder.calls, recorder.described(result)]
         memories = [dict.fromkeys(t.memory for t in _leaves(_Temporary, use)) for use in uses]
         last = {memory: index for index, used in enumerate(memories) for memory in used}
-        free, buffers = defaultdict(list), {}
+        free: dict[int, list[torch.UntypedStorage]] = defaultdict(list)  # by size
+        buffers: dict[StorageWeakRef, torch.UntypedStorage] = {}
         for index, used in enumerate(memories):
             for memory in (memory for memory in used if memory not in buffers):
                 size = recorder.sizes[memory]

@@ -21,7 +21,8 @@ class PlainDecoder:
 
     def __init__(self, network: Network) -> None:
         self.network, self.rope_limit = network, rope_limit(network.model)
-        self.cache_name = cache_keyword(type(network.model.base_model)) or "past_key_values"
+        body: Any = type(network.model.base_model)
+        self.cache_name = cache_keyword(body) or "past_key_values"
 
     def start(self, prompts: Sequence[Tokens]) -> Tensor:
         distinct = {prompt: row for row, prompt in enumerate(dict.fromkeys(prompts))}

@@ -97,9 +97,10 @@ class Engine:
                 for module in self.network.model.modules():
                     if type(module) is nn.Linear:
                         replace_forward(module, partial(_linear, self._kernels.linear))
-            self.route = next(filter(self._passes, self._routes()), None)
-        if not self.route:
+            route = next(filter(self._passes, self._routes()), None)
+        if not route:
             raise unsupported(self.network.model, f"it cannot be sampled ({self._refusals[-1]})")
+        self.route = route
         self.path = "; ".join([f"rlkern's engine, with {self.route.name}", *self._refusals])
         self.meter.reset()
 

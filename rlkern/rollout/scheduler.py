@@ -148,8 +148,8 @@ class Scheduler:
         count = min(self.limits.burst, *map(self._steps_left, rows))
         tokens, logprobs = self.steps.run(rows, count, self.settings)
         self.meter.places += count * self.limits.rows
-        for row, *drawn in zip(rows, tokens, logprobs, strict=True):
-            taken = row.extend(drawn[0], drawn[1], self.source)
+        for row, new, new_logprobs in zip(rows, tokens, logprobs, strict=True):
+            taken = row.extend(new, new_logprobs, self.source)
             self.meter.tokens += taken
             if row.stop:
                 ended[row.key] = row.completion

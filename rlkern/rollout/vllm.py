@@ -59,11 +59,13 @@ def _lora_options(policy: Policy) -> dict[str, Any]:
     return {"enable_lora": True, "max_lora_rank": min(r for r in _LORA_RANKS if r >= rank)}
 
 
-def _memory_options(policy: Policy) -> dict[str, Any]:
+def _device_options(policy: Policy) -> dict[str, Any]:
     """vLLM fixes its memory at the start, before the optimiser has taken its own."""
     memory = cache_bytes(policy.device)
     if policy.device.type != "cuda":
-        return {"kv_cache_memory_bytes": memory, "enforce_eager": True}
+        # Its CPU back end fails on a request with a seed whose prefill is cut into chunks.
+        eager = {"enforce_eager": True, "enable_chunked_prefill": False}
+        return {"kv_cache_memory_bytes": memory, **eager}
     shards = torch.distributed.get_world_size() if policy.tuning.fsdp else 1
     trained = sum(weight.numel() for weight in policy.trainable().values())
     whole = sum(weight.numel() for weight in policy.model.parameters())
@@ -100,7 +102,7 @@ class VLLM:
         config = copy.deepcopy(policy.model.config)
         config.architectures = [type(policy.model).__name__]
         config.save_pretrained(self._folder.name)
-        defaults = {
+        defaults: dict[str, Any] = {
             "load_format": "dummy",  # a weight that no sync reaches stays random, and is noticed
             "dtype": str(policy.dtype).removeprefix("torch."),
             "language_model_only": True,
@@ -112,7 +114,7 @@ class VLLM:
         }
         if torch.distributed.is_initialized() and "LOCAL_RANK" in os.environ:
             defaults["distributed_executor_backend"] = "external_launcher"
-        options = defaults | _lora_options(policy) | _memory_options(policy) | options
+        options = defaults | _lora_options(policy) | _device_options(policy) | options
         self.llm = self.vllm.LLM(self._folder.name, **options)
         self.rows, self._sleeps = options["max_num_seqs"], options.get("enable_sleep_mode", False)
         self.path = f"vLLM {self.vllm.__version__}, in process"
