@@ -1,7 +1,8 @@
 """The sampler alone: `python -m benchmarks.sampling CASE...`.
 
 Weights are random, and a row ends only at its length, which no sampler uses to order its rows.
-Each group of eight rows has one prompt. A time covers a whole round, prefill and weight sync too.
+Each group of eight rows has one prompt. `seconds` is a whole round. `tokens_per_second` counts the
+prefill, but not the loading of weights.
 """
 
 import argparse
@@ -119,8 +120,8 @@ def measure(case: Case, policy: Policy, sampler: Any) -> dict[str, Any]:
     seconds(sampler, requests(case.prompt, [2] * case.rows))  # compiles
     sampler.metrics()
     taken = seconds(sampler, rows)
-    result = {"seconds": taken, "tokens_per_second": tokens / taken}
-    result["batch_fill"] = sampler.metrics()["sampling/batch_fill"]
+    logged = {key.removeprefix("sampling/"): value for key, value in sampler.metrics().items()}
+    result = {"seconds": taken, **logged}
     if policy.device.type == "cuda":
         result["over_h100_limit"] = taken * H100_BYTES_PER_SECOND / least_bytes(policy, case)
     elif case.tail:
@@ -166,7 +167,10 @@ def step_launches(compiled: bool, layers: int = 28) -> Counter[str]:
 
 
 def sampling_rows(
-    device: torch.device, names: Sequence[str], sampler_name: str | None, compiled: bool
+    device: torch.device,
+    names: Sequence[str],
+    sampler_name: str | None = None,
+    compiled: bool = False,
 ) -> Iterator[dict[str, Any]]:
     """Cases that follow each other share their model and sampler if they can."""
     built = None

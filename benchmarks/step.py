@@ -3,11 +3,15 @@
 Both trainers get the same weights, prompts, lengths, precision and tokens a micro-batch, and
 neither recomputes layers. TRL runs without vLLM. Weights are random, so every completion has its
 full length and an advantage, and rlkern can leave out no finished row and no dead one.
+
+In the `tail` cases a bias on the end token gives geometric lengths, with a mean of an eighth of the
+cap. The trainers then draw different lengths, so compare their `seconds_per_token`.
 """
 
 import argparse
 import gc
 import json
+import math
 import random
 import sys
 import tempfile
@@ -68,10 +72,13 @@ class Case:
     micro_rows: int  # in one of TRL's forward passes
     lora_rank: int = 0
     steps: int = 3  # after one to warm up
+    tail: bool = False
 
 
 CASES = {
     "cpu-grpo": Case("SmolLM2-135M", "grpo", 16, 96, 96, 8, steps=2),
+    "cpu-grpo-tail": Case("SmolLM2-135M", "grpo", 16, 64, 256, 8, steps=2, tail=True),
+    "0.6b-grpo-tail": Case("Qwen3-0.6B", "grpo", 64, 256, 4096, 4, steps=1, tail=True),
     "cpu-dpo": Case("SmolLM2-135M", "dpo", 8, 96, 96, 8, steps=2),
     "0.6b-grpo": Case("Qwen3-0.6B", "grpo", 64, 256, 256, 16, steps=2),
     "0.6b-dpo": Case("Qwen3-0.6B", "dpo", 64, 256, 256, 16),
@@ -95,7 +102,11 @@ def random_model(case: Case, device: torch.device) -> Any:
     torch.manual_seed(0)
     with device:
         dtype = compute_dtype(device) if case.lora_rank else torch.float32
-        return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+        if case.tail:
+            model.lm_head.bias = torch.nn.Parameter(torch.zeros(config.vocab_size, dtype=dtype))
+            model.lm_head.bias.data[0] = math.log(config.vocab_size / (case.completion / 8))
+    return model
 
 
 def word_tokenizer(case: Case) -> Any:
@@ -128,6 +139,14 @@ def columns(case: Case) -> dict[str, list[str]]:
 
 def by_length(completions: list[str], **_: Any) -> list[int]:
     return list(map(len, completions))
+
+
+def per_token(case: Case, times: list[float], logs: list[dict[str, Any]]) -> dict[str, float]:
+    """For a `tail` case, from each step's seconds and log. The first step is left out."""
+    if not case.tail:
+        return {}
+    tokens = case.rows * sum(log["completions/mean_length"] for log in logs[1 : len(times)])
+    return {"tokens": tokens, "seconds_per_token": sum(times[1:]) / tokens}
 
 
 class Unevaluated:
@@ -184,6 +203,7 @@ def ours(case: Case, device: torch.device, folder: str, **options: Any) -> dict[
         "first": rows[0]["step_time"],
         "phases": phases | {"reference": reference},
         "logprob_gap": gap,
+        **per_token(case, [row["step_time"] for row in rows], rows),
     }
 
 
@@ -209,6 +229,7 @@ def theirs(
         "report_to": "none",
         "save_strategy": "no",
         "disable_tqdm": True,
+        **({"logging_steps": 1} if case.tail else {}),
     }
     options |= {
         "use_cpu": device.type == "cpu",
@@ -242,7 +263,8 @@ def theirs(
         )
     with rlkern.patch(trainer) if patched else nullcontext():
         trainer.train()
-    return {"seconds": median(b - a for a, b in pairwise(ends[1:]))}
+    times = [b - a for a, b in pairwise(ends)]
+    return {"seconds": median(times[1:]), **per_token(case, times, trainer.state.log_history)}
 
 
 PROVIDERS = {
