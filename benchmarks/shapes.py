@@ -18,13 +18,29 @@ SHAPES = {
     "Qwen2.5-3B": ("qwen2", 151936, 2048, 11008, 36, 16, 2, 128),
     "Qwen2.5-7B": ("qwen2", 152064, 3584, 18944, 28, 28, 4, 128),
     "Qwen3-8B": ("qwen3", 151936, 4096, 12288, 36, 32, 8, 128),
+    "Gemma3-1B": ("gemma3_text", 262144, 1152, 6912, 26, 4, 1, 256),
+    "gpt-oss, 8 layers": ("gpt_oss", 201088, 2880, 2880, 8, 64, 8, 64),
+    "Qwen3.5-0.8B": ("qwen3_5_text", 248320, 1024, 3584, 24, 8, 2, 256),
+    # The same kinds of layer, in sizes for a CPU.
+    "small Gemma 3": ("gemma3_text", 49152, 384, 1536, 6, 4, 1, 128),
+    "small gpt-oss": ("gpt_oss", 49152, 384, 384, 6, 12, 2, 64),
+    "small Qwen3.5": ("qwen3_5_text", 49152, 384, 1344, 8, 4, 1, 128),
+    "one layer": ("llama", 1024, 256, 512, 1, 4, 2, 64),
+}
+_SETTINGS: dict[str, dict[str, Any]] = {
+    "Gemma3-1B": {"sliding_window": 512},
+    "gpt-oss, 8 layers": {"num_local_experts": 32},
+    "Qwen3.5-0.8B": {"linear_num_value_heads": 16},
+    "small Gemma 3": {"sliding_window": 64},
+    "small gpt-oss": {"sliding_window": 64, "num_local_experts": 8},
+    "small Qwen3.5": {"linear_num_key_heads": 6, "linear_num_value_heads": 6},
 }
 _UNTIED = ("Qwen2.5-7B", "Qwen3-8B")
 
 
 def random_model(shape: str, device: torch.device, dtype: torch.dtype, **changes: Any) -> Any:
     kind, *sizes = SHAPES[shape]
-    options = dict(zip(_SIZES + _HEADS, sizes, strict=True))
+    options = dict(zip(_SIZES + _HEADS, sizes, strict=True)) | _SETTINGS.get(shape, {})
     options |= {"eos_token_id": 0, "pad_token_id": 0, "bos_token_id": 0}
     options |= {"tie_word_embeddings": shape not in _UNTIED}
     config = transformers.AutoConfig.for_model(kind, **options | changes)

@@ -31,34 +31,12 @@ from accelerate.state import AcceleratorState
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import rlkern
+from benchmarks import shapes
 from rlkern.cli.bench.measure import machine, peak_bytes
 from rlkern.kernels import resolve_device
 from rlkern.models.policy import compute_dtype
 from rlkern.train.evaluate import Result
 
-_SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers")
-_HEADS = ("num_attention_heads", "num_key_value_heads", "head_dim")
-SHAPES = {
-    "SmolLM2-135M": ("llama", 49152, 576, 1536, 30, 9, 3, 64),
-    "Qwen3-0.6B": ("qwen3", 151936, 1024, 3072, 28, 16, 8, 128),
-    "Qwen3-4B": ("qwen3", 151936, 2560, 9728, 36, 32, 8, 128),
-    "Gemma3-1B": ("gemma3_text", 262144, 1152, 6912, 26, 4, 1, 256),
-    "gpt-oss, 8 layers": ("gpt_oss", 201088, 2880, 2880, 8, 64, 8, 64),
-    "Qwen3.5-0.8B": ("qwen3_5_text", 248320, 1024, 3584, 24, 8, 2, 256),
-    # The same kinds of layer, in sizes for a CPU.
-    "small Gemma 3": ("gemma3_text", 49152, 384, 1536, 6, 4, 1, 128),
-    "small gpt-oss": ("gpt_oss", 49152, 384, 384, 6, 12, 2, 64),
-    "small Qwen3.5": ("qwen3_5_text", 49152, 384, 1344, 8, 4, 1, 128),
-    "one layer": ("llama", 1024, 256, 512, 1, 4, 2, 64),
-}
-SETTINGS: dict[str, dict[str, Any]] = {
-    "Gemma3-1B": {"sliding_window": 512},
-    "gpt-oss, 8 layers": {"num_local_experts": 32},
-    "Qwen3.5-0.8B": {"linear_num_value_heads": 16},
-    "small Gemma 3": {"sliding_window": 64},
-    "small gpt-oss": {"sliding_window": 64, "num_local_experts": 8},
-    "small Qwen3.5": {"linear_num_key_heads": 6, "linear_num_value_heads": 6},
-}
 GROUP = 8
 
 
@@ -94,23 +72,18 @@ CASES = {
 
 
 def random_model(case: Case, device: torch.device) -> Any:
-    kind, *sizes = SHAPES[case.shape]
-    options = dict(zip(_SIZES + _HEADS, sizes, strict=True)) | SETTINGS.get(case.shape, {})
-    config = transformers.AutoConfig.for_model(
-        kind, **options, tie_word_embeddings=True, eos_token_id=0, pad_token_id=0, bos_token_id=0
-    )
-    torch.manual_seed(0)
-    with device:
-        dtype = compute_dtype(device) if case.lora_rank else torch.float32
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
-        if case.tail:
-            model.lm_head.bias = torch.nn.Parameter(torch.zeros(config.vocab_size, dtype=dtype))
-            model.lm_head.bias.data[0] = math.log(config.vocab_size / (case.completion / 8))
+    dtype = compute_dtype(device) if case.lora_rank else torch.float32
+    model = shapes.random_model(case.shape, device, dtype)
+    if case.tail:
+        bias = model.lm_head.weight.new_zeros(model.config.vocab_size)
+        bias[0] = math.log(len(bias) / (case.completion / 8))
+        model.lm_head.bias = torch.nn.Parameter(bias)
     return model
 
 
 def word_tokenizer(case: Case) -> Any:
-    words = Tokenizer(models.WordLevel({f"w{i}w": i for i in range(SHAPES[case.shape][1])}, "w1w"))
+    vocabulary = {f"w{i}w": i for i in range(shapes.SHAPES[case.shape][1])}
+    words = Tokenizer(models.WordLevel(vocabulary, "w1w"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=words, eos_token="w0w", pad_token="w0w"
@@ -317,5 +290,5 @@ if __name__ == "__main__":
     )
     args, where = parser.parse_args(), resolve_device()
     print(json.dumps(machine(where)))
-    for own in step_rows(where, args.cases, args.providers):
-        print(json.dumps(own), flush=True)
+    for row in step_rows(where, args.cases, args.providers):
+        print(json.dumps(row), flush=True)

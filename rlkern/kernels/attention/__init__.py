@@ -1,4 +1,7 @@
-"""A decoding step's `attend` over a paged cache, and its `linear`. `reference` defines both."""
+"""A decoding step's `attend` over a paged cache, and its `linear`. `reference` defines both.
+
+The C++ back end also has an `rms_norm`.
+"""
 
 from collections.abc import Iterable
 from typing import Any
