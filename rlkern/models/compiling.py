@@ -71,6 +71,21 @@ def _vary(tensor: Tensor, dim: int) -> None:
     torch._dynamo.mark_dynamic(tensor, dim, hint_override=_TYPICAL_TOKENS)
 
 
+def _checkpoint_outside(layer: Any, run: Any, forward: Any, *args: Any, **kwargs: Any) -> Any:
+    """transformers checkpoints inside a layer's `forward`, where Dynamo cannot trace it."""
+    if not (layer.gradient_checkpointing and layer.training and torch.is_grad_enabled()):
+        return run(forward, *args, **kwargs)
+
+    def whole_layer(*args: Any) -> Any:
+        layer.gradient_checkpointing = False
+        try:
+            return run(forward, *args, **kwargs)
+        finally:
+            layer.gradient_checkpointing = True
+
+    return layer._gradient_checkpointing_func(whole_layer, *args)
+
+
 class Compiler:
     """Compiles the layers of a model and of its replicas, until it first fails."""
 
@@ -87,7 +102,7 @@ class Compiler:
         for layer in marked_layers(model):
             mixing = [module for module in layer.modules() if module in kinds]
             if len(mixing) == 1 and isinstance(kinds[mixing[0]], Attention):
-                found[layer] = partial(self._run, mixing[0])
+                found[layer] = partial(_checkpoint_outside, layer, partial(self._run, mixing[0]))
         return found
 
     def _run(self, attention: Any, forward: Any, *args: Any, **kwargs: Any) -> Any:

@@ -52,24 +52,27 @@ class BatchPass(NamedTuple):
         return tuple(s if s is None else s.flatten()[rows].where(scored, 0) for s in scores)
 
 
-def _plan(model: Any, device: torch.device) -> Plan | str:
+def _plan(model: Any, device: torch.device, root: Any) -> Plan | str:
     holds_for = device, [type(module) for module in model.modules()]
     if model not in _PLANS or _PLANS[model][0] != holds_for:
-        found = probe_packing(model, device)
+        found = probe_packing(model, device, root)
         _PLANS[model] = holds_for, found if isinstance(found, str) else found.plan
     return _PLANS[model][1]
 
 
-def packed_form(model: Any, device: torch.device) -> PackedModel | str:
-    """The model packed, or why it cannot be as it now stands. It is probed once, on every rank."""
+def packed_form(model: Any, device: torch.device, root: Any = None) -> PackedModel | str:
+    """The model packed, or why it cannot be as it now stands. It is probed once, on every rank.
+
+    `root` is the PEFT wrapper through which it must be called, if that is not `model` itself.
+    """
     if torch.compiler.is_compiling() or any(
         module._compiled_call_impl or "_orig_mod" in module._modules for module in model.modules()
     ):
         return "it is compiled for the shapes of its batches"
-    for adapter in getattr(model, "peft_config", {}).values():
+    for adapter in getattr(root or model, "peft_config", {}).values():
         if adapter.is_prompt_learning or getattr(adapter, "alora_invocation_tokens", None):
             return "its adapter works on whole rows"
-    if isinstance(plan := _plan(model, device), str):
+    if isinstance(plan := _plan(model, device, root), str):
         return plan
     packed, embeddings = PackedModel(model, plan), model.get_input_embeddings()
     if plan.drops_out and any(module.training for module in packed.modules):
@@ -99,13 +102,14 @@ def batch_pass(
         fused = head_transform(model, probe) is not None
         given = {name for name, value in inputs.items() if value is not None and value is not False}
         if given <= {"output_router_logits", "return_dict"}:
-            return _packed(partial(call, **inputs), packed, ids, real, scored, fused)
+            return packed_pass(partial(call, **inputs), packed, ids, real, scored, fused)
     return _padded(call, model, ids, real, inputs)
 
 
-def _packed(
+def packed_pass(
     call: Any, packed: PackedModel, ids: Tensor, real: Tensor | None, scored: Tensor, fused: bool
 ) -> BatchPass:
+    """`call` is a `partial` of the model. Prefixes are shared only if its head is `fused`."""
     # A mixture's auxiliary loss is a mean over all real tokens, so then each must run.
     default = getattr(packed.model.config.get_text_config(), "output_router_logits", False)
     asked = call.keywords.get("output_router_logits")

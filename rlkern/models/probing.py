@@ -20,7 +20,7 @@ _SEQUENCES = [(1, 3), (0, 1, 2, 3, 2), (0, 1, 2, 3, 1), (2, 0, 0, 1)]
 _FAILURES = (AssertionError, AttributeError, LookupError, TypeError, ValueError, RuntimeError)
 
 
-def _sequences(model: Any) -> list[Tokens]:
+def probe_sequences(model: Any) -> list[Tokens]:
     """Ordinary tokens. After special ones, which come first, trained models amplify rounding."""
     first = min(1000, model.config.get_text_config().vocab_size // 2)
     return [tuple(first + token for token in sequence) for sequence in _SEQUENCES]
@@ -39,13 +39,18 @@ def _same_rows(found: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
     return bool(errors.max() <= (1e-2 if found.is_cuda else 1e-3))  # allows for TF32
 
 
+def same_logits(found: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
+    found, expected = found.float(), expected.float()
+    return _same_rows(found - found.mean(1, True), expected - expected.mean(1, True), dtype)
+
+
 @contextmanager
-def _evaluating(model: nn.Module) -> Iterator[None]:
-    """No dropout and no gradient; each module's mode is put back afterwards."""
+def in_mode(model: nn.Module, training: bool) -> Iterator[None]:
+    """A block with no gradient, after which each module's mode is put back."""
     modes = {module: module.training for module in model.modules()}
     try:
         for module in modes:
-            module.training = False
+            module.training = training
         with torch.inference_mode(False), torch.no_grad():
             yield
     finally:
@@ -54,14 +59,13 @@ def _evaluating(model: nn.Module) -> Iterator[None]:
 
 
 def _matches(packed: PackedModel, call: Any, device: torch.device, dtype: torch.dtype) -> bool:
-    sequences = _sequences(packed.model)
+    sequences = probe_sequences(packed.model)
     ids, mask = pad(sequences, device)
     plain = output_logits(call(input_ids=ids, attention_mask=mask.long(), use_cache=False))
     inputs, paths = packed.pack(sequences, list(map(len, sequences)), device)
     logits = output_logits(packed.run(call, *inputs))[0]
     rows = [row for path in paths for row in path.tolist()]
-    found, expected = logits[rows].float(), plain[mask.to(plain.device)].float()
-    return _same_rows(found - found.mean(1, True), expected - expected.mean(1, True), dtype)
+    return same_logits(logits[rows], plain[mask.to(plain.device)], dtype)
 
 
 def probe_packing(
@@ -74,12 +78,12 @@ def probe_packing(
     call = call or model
     try:
         with torch.random.fork_rng([device] if device.type == "cuda" else []):
-            with _evaluating(model):
+            with in_mode(model, training=False):
                 found = survey(model, call, device)
             if isinstance(found, str):
                 return found
             packed = PackedModel(model, found[0])
-            with _evaluating(model):
+            with in_mode(model, training=False):
                 same = _matches(packed, call, device, found[1])
     except torch.OutOfMemoryError:
         raise
@@ -126,7 +130,7 @@ def check_compiled(
             compiler.failure = "compiled layers do not give the results of eager ones"
         return output
 
-    sequences = [sequence * 4 for sequence in _sequences(packed.model)]
+    sequences = [sequence * 4 for sequence in probe_sequences(packed.model)]
     arguments, _ = packed.pack(sequences, list(map(len, sequences)), device)
     layers = compiler.wrappers(packed.model, packed.modules, packed.layers)
     checks = {layer: partial(both, layer, compiled) for layer, compiled in layers.items()}
