@@ -63,13 +63,14 @@ def _plan(model: Any, device: torch.device, root: Any) -> Plan | str:
 def packed_form(model: Any, device: torch.device, root: Any = None) -> PackedModel | str:
     """The model packed, or why it cannot be as it now stands. It is probed once, on every rank.
 
-    `root` is the PEFT wrapper through which it must be called, if that is not `model` itself.
+    `root` runs it, if it cannot be called as it is: PEFT's wrapper under FSDP, or a function.
     """
     if torch.compiler.is_compiling() or any(
         module._compiled_call_impl or "_orig_mod" in module._modules for module in model.modules()
     ):
         return "it is compiled for the shapes of its batches"
-    for adapter in getattr(root or model, "peft_config", {}).values():
+    outermost = root if isinstance(root, nn.Module) else model
+    for adapter in getattr(outermost, "peft_config", {}).values():
         if adapter.is_prompt_learning or getattr(adapter, "alora_invocation_tokens", None):
             return "its adapter works on whole rows"
     if isinstance(plan := _plan(model, device, root), str):
