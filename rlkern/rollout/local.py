@@ -88,6 +88,7 @@ class Engine:
     def __init__(self, source: Source, rows: int | None = None) -> None:
         self.source, self.rows, self.network = source, rows, source.replica()
         self.meter = Meter()
+        self.most_slots: int | None = None  # a bound on the next rounds' cache, in tokens
         self._batch: Scheduler | Batched | None = None
         self._refusals: list[str] = []
         with self._weights(), self._running():
@@ -206,6 +207,7 @@ class Engine:
                     patches.enter_context(self._joiner.joined())
                 decoder = PagedDecoder(self.network, route.attend)
             limits = fit(decoder, route, self.rows, cache_bytes(self.network.device))
+            limits = limits._replace(slots=min(limits.slots, self.most_slots or limits.slots))
             graphs: Graphs | Tapes = self.graphs
             if route.taped:
                 graphs = Tapes(patience, {torch.ops.aten.rms_norm.default: self._kernels.rms_norm})

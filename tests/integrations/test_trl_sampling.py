@@ -9,6 +9,7 @@ import transformers
 
 import rlkern
 from rlkern.rollout.local import Engine
+from rlkern.rollout.slots import Slots
 from tests import tiny, todays_models
 from tests.integrations.trl_runs import (
     assert_same_logs,
@@ -80,6 +81,15 @@ def test_greedy_training_matches_as_the_weights_move(tmp_path, name):
         lambda: trainer("GRPO", folder, tmp_path, by_place, extra, **options), sample=True
     )
     assert handle.off["sampler"] is None
+
+
+def test_the_cache_is_sized_by_what_is_drawn_and_not_by_the_budget(model, tmp_path, monkeypatch):
+    subject, sizes = trainer("GRPO", model, tmp_path, max_completion_length=4000), []
+    rlkern.patch(subject)
+    grow = Slots.grow
+    monkeypatch.setattr(Slots, "grow", lambda slots, size: sizes.append(size) or grow(slots, size))
+    assert all(completion[-1] == 2 for completion in turn(subject, [[8, 9]] * 16))
+    assert 0 < max(sizes) < 16 * 4000 / 3
 
 
 def test_a_change_of_adapter_reaches_the_engine(model, tmp_path):
@@ -177,9 +187,13 @@ def test_a_resumed_run_repeats_the_whole_one(model, tmp_path):
     assert saved.config._attn_implementation == "sdpa"
 
 
-def test_mixed_precision_trains_with_everything_on(model, tmp_path, monkeypatch):
+@pytest.mark.parametrize("base", [None, torch.float32, torch.bfloat16], ids=str)
+def test_mixed_precision_trains_with_everything_on(model, tmp_path, monkeypatch, base):
     monkeypatch.setattr(os, "environ", os.environ.copy())  # the config sets accelerate's precision
-    options = {"bf16": True, "beta": 0, "cast_lm_head_to_fp32": True}
+    options = {"bf16": True, "beta": 0, "cast_lm_head_to_fp32": not base}
+    if base:  # LoRA
+        lora = peft.LoraConfig(task_type="CAUSAL_LM")
+        options |= {"extra": {"peft_config": lora}, "model_init_kwargs": {"dtype": base}}
     handle = rlkern.patch(subject := trainer("GRPO", model, tmp_path, **options))
     subject.train()
     assert not any(handle.off.values()) and history(subject)[0]["grad_norm"] > 0

@@ -78,6 +78,8 @@ class _Speedups:
                     forms = [packing.probe(x, device, trained=x is policy) for x in self.scorers]
             # The policy and its reference go the same way, and so do all ranks.
             reasons = [form for form in forms if isinstance(form, str)]
+            if getattr(trainer, "padding_free", False):
+                reasons.append("padding_free batches are packed already")
             reasons = gather_object(reasons) if running else reasons
             off[PACKING] = next(filter(None, reasons), None) if self.pack else "pack=False"
             for scorer in self.scorers:

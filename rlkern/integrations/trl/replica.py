@@ -82,6 +82,10 @@ class TrainerSource:
         return self.trainer._tokenizer.decode(tokens)
 
     def autocast(self) -> AbstractContextManager[Any]:
+        """As in `generate`, an fp32 model under PEFT runs in fp32: a cast copy would add memory."""
+        model = self.packed.model
+        if model is not self.trainer.model and model.dtype == torch.float32:
+            return torch.autocast(self.device.type, enabled=False)
         return self.trainer.accelerator.autocast()
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:

@@ -27,6 +27,7 @@ _HARMLESS = {
     "_original_object_hash",
 }
 _EXACT_CACHES = ("dynamic", "static", "hybrid")
+_SPARE_SLOTS = 64  # the engine seats a row only if each can then grow by this much
 
 
 class Generation(NamedTuple):
@@ -58,8 +59,8 @@ def generation_of(trainer: Any) -> Generation | str:
     sampling = Sampling(0.0)
     if config.do_sample:
         try:
-            cuts = {"top_k": config.top_k or 0, "min_p": config.min_p or 0.0}
-            sampling = Sampling(config.temperature, config.top_p, **cuts)
+            top_k, min_p = config.top_k or 0, config.min_p or 0.0
+            sampling = Sampling(config.temperature, config.top_p, top_k=top_k, min_p=min_p)
         except InputError as error:
             return str(error)
     vocabulary = range(model.config.get_text_config().vocab_size)
@@ -80,6 +81,7 @@ class TurnSampler:
         self._with_logprobs = kind.__name__ == "GRPOTrainer"
         self._engine: Engine | str = ""
         self._built_for: Any = None
+        self._longest = 0  # of the sequences so far
         self._round, self._loaded, self._in_tool_loop = ExitStack(), False, False
         handle.wrap(trainer, "_generate", self._generate)
         handle.wrap(trainer, "_generate_single_turn", self._turn)
@@ -145,13 +147,24 @@ class TurnSampler:
         ]
         try:
             if not self._loaded:
+                engine.most_slots = self._slots(requests)
                 self._round.enter_context(engine.loaded())
                 self._loaded = True
             completions = [list(x.tokens) for x in engine.generate(requests, generation.sampling)]
         finally:
             if not self._in_tool_loop:
                 self._end_round()
+        ends = (len(a) + len(b) for a, b in zip(prompt_ids, completions, strict=True))
+        self._longest = max([self._longest, *ends])
         return (completions, None, None) if self._with_logprobs else completions
+
+    def _slots(self, requests: list[Request]) -> int:
+        """What `generate` caches: every row at the length of the longest, as far as that is known.
+
+        Left alone, the engine would take room for every row to reach its budget.
+        """
+        guesses = (len(request.prompt) + request.max_tokens // 4 for request in requests)
+        return len(requests) * (max([self._longest, *guesses]) + _SPARE_SLOTS)
 
     def _seeds(self, count: int) -> list[int]:
         """From the generator that `generate` draws on, which a checkpoint restores."""
