@@ -9,35 +9,22 @@ cap. The trainers then draw different lengths, so compare their `seconds_per_tok
 """
 
 import argparse
-import gc
 import json
 import math
 import random
-import sys
-import tempfile
-import time
-import traceback
 from collections.abc import Iterator
-from contextlib import nullcontext, redirect_stdout
 from dataclasses import asdict, dataclass
-from itertools import pairwise
-from pathlib import Path
-from statistics import median
 from typing import Any
 
 import torch
 import transformers
-from accelerate.state import AcceleratorState
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-import rlkern
 from benchmarks import shapes
-from rlkern.cli.bench.measure import machine, peak_bytes
+from rlkern.cli.bench.measure import machine
+from rlkern.cli.bench.trainers import GROUP, PROVIDERS, Workload, serves, time_steps
 from rlkern.kernels import resolve_device
 from rlkern.models.policy import compute_dtype
-from rlkern.train.evaluate import Result
-
-GROUP = 8
 
 
 @dataclass(frozen=True)
@@ -104,179 +91,33 @@ def data(case: Case) -> list[tuple[tuple[int, ...], ...]]:
     ]
 
 
-def columns(case: Case) -> dict[str, list[str]]:
+def workload(case: Case, device: torch.device) -> Workload:
     texts = [["".join(f" w{i}w" for i in tokens) for tokens in row] for row in data(case)]
-    names = ("prompt", "chosen", "rejected")
-    return dict(zip(names, map(list, zip(*texts, strict=True)), strict=True))
-
-
-def by_length(completions: list[str], **_: Any) -> list[int]:
-    return list(map(len, completions))
-
-
-def per_token(case: Case, times: list[float], logs: list[dict[str, Any]]) -> dict[str, float]:
-    """For a `tail` case, from each step's seconds and log. The first step is left out."""
-    if not case.tail:
-        return {}
-    tokens = case.rows * sum(log["completions/mean_length"] for log in logs[1 : len(times)])
-    return {"tokens": tokens, "seconds_per_token": sum(times[1:]) / tokens}
-
-
-class Unevaluated:
-    """Held-out results are no part of a step."""
-
-    def evaluate(self, examples: Any) -> list[Result]:
-        return [Result({"rows": len(examples)}, {})]
-
-
-class TimedGRPO(Unevaluated, rlkern.GRPO):
-    reference_seconds = 0.0
-
-
-class TimedDPO(Unevaluated, rlkern.DPO):
-    def prepare(self) -> None:
-        first = self.examples[: self.config.prompts_per_step]
-        self.policy_logprobs([example.trajectories for example in first], "warm-up")
-        self.trainer.clock.lap()
-        super().prepare()
-        self.reference_seconds = sum(self.trainer.clock.lap().values())
-
-
-def ours(case: Case, device: torch.device, folder: str, **options: Any) -> dict[str, Any]:
-    trainer = rlkern.Trainer(
-        random_model(case, device),
-        word_tokenizer(case),
-        output_dir=folder,
-        lora_rank=case.lora_rank,
-        max_steps=case.steps + 1,
-        prompts_per_step=case.rows // (GROUP if case.method == "grpo" else 2),
-        micro_batch_tokens=case.micro_rows * (case.prompt + case.completion),
+    return Workload(
+        case.method,
+        lambda: random_model(case, device),
+        lambda: word_tokenizer(case),
+        [dict(zip(("prompt", "chosen", "rejected"), row, strict=True)) for row in texts],
+        rows=case.rows,
+        micro_rows=case.micro_rows,
+        micro_tokens=case.micro_rows * (case.prompt + case.completion),
         max_prompt_tokens=2 * case.prompt,
-        eval_data=[{"prompt": "w2w", "chosen": "w3w", "rejected": "w4w"}],
-        **options,
+        max_completion_tokens=case.completion,
+        steps=case.steps,
+        lora_rank=case.lora_rank,
     )
-    texts = columns(case)
-    given = [dict(zip(texts, row, strict=True)) for row in zip(*texts.values(), strict=True)]
-    if case.method == "grpo":
-        stage = TimedGRPO(given, by_length, max_new_tokens=case.completion)
-    else:
-        stage = TimedDPO(given)
-    trainer.fit(stage)
-    reference = stage.reference_seconds / stage.steps
-    rows = [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
-    phases = {
-        name[5:]: median(row[name] for row in rows[1:])
-        for name in rows[0]
-        if name.startswith("time/")
-    }
-    seconds = median(row["step_time"] for row in rows[1:]) + reference
-    gap = rows[-1].get("sampling/sampling_logp_difference/mean")
-    return {
-        "seconds": seconds,
-        "first": rows[0]["step_time"],
-        "phases": phases | {"reference": reference},
-        "logprob_gap": gap,
-        **per_token(case, [row["step_time"] for row in rows], rows),
-    }
-
-
-def theirs(
-    case: Case, device: torch.device, folder: str, *, patched: bool = False, **options: Any
-) -> dict[str, Any]:
-    import peft
-    import trl
-    from datasets import Dataset
-
-    ends = [time.perf_counter()]
-
-    class Clock(transformers.TrainerCallback):
-        def on_step_end(self, *_: Any, **__: Any) -> None:
-            if device.type == "cuda":
-                torch.cuda.synchronize()
-            ends.append(time.perf_counter())
-
-    per_row = 1 if case.method == "grpo" else 2
-    options |= {
-        "output_dir": folder,
-        "max_steps": case.steps + 1,
-        "report_to": "none",
-        "save_strategy": "no",
-        "disable_tqdm": True,
-        **({"logging_steps": 1} if case.tail else {}),
-    }
-    options |= {
-        "use_cpu": device.type == "cpu",
-        "bf16": device.type == "cuda",
-        "gradient_checkpointing": False,
-    }
-    options |= {
-        "per_device_train_batch_size": case.micro_rows // per_row,
-        "gradient_accumulation_steps": case.rows // case.micro_rows,
-    }
-    texts = columns(case)
-    lora = (
-        peft.LoraConfig(r=case.lora_rank, target_modules="all-linear") if case.lora_rank else None
-    )
-    shared = {"processing_class": word_tokenizer(case), "peft_config": lora, "callbacks": [Clock()]}
-    model = random_model(case, device)
-    if case.method == "grpo":
-        config = trl.GRPOConfig(
-            num_generations=GROUP, max_completion_length=case.completion, **options
-        )
-        prompts = Dataset.from_dict({"prompt": texts["prompt"]})
-        trainer = trl.GRPOTrainer(model, by_length, config, prompts, **shared)
-    else:
-        reference = None if lora else random_model(case, device)
-        trainer = trl.DPOTrainer(
-            model,
-            reference,
-            trl.DPOConfig(**options),
-            train_dataset=Dataset.from_dict(texts),
-            **shared,
-        )
-    with rlkern.patch(trainer) if patched else nullcontext():
-        trainer.train()
-    times = [b - a for a, b in pairwise(ends)]
-    return {"seconds": median(times[1:]), **per_token(case, times, trainer.state.log_history)}
-
-
-PROVIDERS = {
-    "rlkern": (ours, {}),
-    "trl": (theirs, {}),
-    "trl, patched": (theirs, {"patched": True}),
-    "rlkern --liger": (ours, {"liger": True}),
-    "trl, liger": (theirs, {"use_liger_kernel": True}),
-    "trl, generate_batch": (theirs, {"use_transformers_continuous_batching": True}),
-}
-
-
-def measure(case: Case, device: torch.device, name: str) -> dict[str, Any]:
-    function, options = PROVIDERS[name]
-    result: dict[str, Any] = {}
-    AcceleratorState._reset_state(reset_partial_state=True)
-    with tempfile.TemporaryDirectory() as folder, redirect_stdout(sys.stderr):
-        try:
-            result["peak_bytes"] = peak_bytes(
-                lambda: result.update(function(case, device, folder, **options)), device
-            )
-        except Exception as error:  # such as a peer that runs out of memory
-            traceback.print_exc()
-            result["failed"] = f"{type(error).__name__}: {error}"[:200]
-    gc.collect()
-    torch.cuda.empty_cache()
-    return result
 
 
 def step_rows(
     device: torch.device, names: list[str], providers: list[str]
 ) -> Iterator[dict[str, Any]]:
-    for provider in providers:
+    for provider in sorted(providers, key=list(PROVIDERS).index):
         for name in names:
-            if CASES[name].method == "grpo" or "generate_batch" not in provider:
+            if serves(provider, CASES[name].method):
                 yield {
                     "name": name,
                     "provider": provider,
-                    **measure(CASES[name], device, provider),
+                    **time_steps(workload(CASES[name], device), device, provider),
                     "case": asdict(CASES[name]),
                 }
 
@@ -284,9 +125,8 @@ def step_rows(
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="+", choices=list(CASES))
-    # Liger patches transformers for the whole process, so those providers go last.
     parser.add_argument(
-        "--providers", nargs="+", choices=list(PROVIDERS), default=["rlkern", "trl"]
+        "--providers", nargs="+", choices=list(PROVIDERS), default=["trl", "patched", "rlkern"]
     )
     args, where = parser.parse_args(), resolve_device()
     print(json.dumps(machine(where)))

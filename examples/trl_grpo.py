@@ -1,4 +1,4 @@
-"""TRL's GRPOTrainer on rlkern's head, with T2T shaping: `python trl_grpo.py [MODEL]`."""
+"""TRL's GRPOTrainer with rlkern's patch and T2T shaping: `python trl_grpo.py [MODEL]`."""
 
 import sys
 import tempfile

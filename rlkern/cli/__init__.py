@@ -20,12 +20,19 @@ def _tool(name: str, module: str = "") -> Callable[[Sequence[str]], None]:
     return run
 
 
+def _bench(argv: Sequence[str]) -> None:
+    if list(argv[:1]) == ["step"]:
+        _tool("bench step", "bench.step")(argv[1:])
+    else:
+        _tool("bench")(argv)
+
+
 _COMMANDS = {
     "train": ("train a model with one of the recipes", _train),
     "eval": ("measure a model's pass@k on problems with known answers", _tool("eval", "evaluate")),
     "score": ("measure a file of explanations", _tool("score")),
     "report": ("compare runs on one HTML page", _tool("report")),
-    "bench": ("time the head against the installed peers", _tool("bench")),
+    "bench": ("time the head against its peers; `bench step` times TRL, stock and patched", _bench),
     "doctor": ("say which back ends work here", _tool("doctor")),
 }
 # The extra that installs each optional module.

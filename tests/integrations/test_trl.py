@@ -13,6 +13,8 @@ import trl.trainer.utils
 
 import rlkern
 from benchmarks.nli import random_deberta
+from rlkern.cli import main
+from rlkern.cli.bench.step import table
 from rlkern.integrations import trl_rewards
 from rlkern.models.compiling import Compiler
 from rlkern.nli import NLIScorer
@@ -116,6 +118,40 @@ def test_groups_run_their_prompt_once_and_dead_rows_have_no_backward(model, tmp_
     assert [name for name, reason in handle.off.items() if reason] == ["sampler"]
     # Two steps of two live groups. A group has a prompt of 7 at most, and 4 rows that run 7 more.
     assert len(passes) == 4 and max(tokens for _, tokens in passes) <= 7 + 4 * 7
+
+
+def test_tool_output_and_a_samplers_logprobs_move_with_their_rows(model, tmp_path):
+    def rollout(prompts, subject):
+        rows = [
+            [3 + (row * place) % 11 for place in range(2 + row % 5)] for row in range(len(prompts))
+        ]
+        return {
+            "prompt_ids": subject._tokenizer(prompts)["input_ids"],
+            "completion_ids": rows,
+            "logprobs": [[-token / 4 for token in row] for row in rows],
+            "env_mask": [[place != 1 for place in range(len(row))] for row in rows],
+        }
+
+    def make():
+        subject = trainer("GRPO", model, tmp_path, off_policy_mask_threshold=0.5, **OFF_POLICY)
+        subject.rollout_func = rollout
+        return subject
+
+    assert assert_same_training(make)[0].off["whole groups"] is None
+
+
+def test_bench_step_times_stock_patched_and_rlkerns_trainer(model, tmp_path, capsys):
+    rows = [{"question": f"a b {i % 5 + 1}", "answer": "sun rain " * i} for i in range(1, 10)]
+    data = tiny.write_rows(tmp_path / "rows.jsonl", rows)
+    command = ["bench", "step", "--model", model, "--data", data, "--rows", "8", "--steps", "1"]
+    main([*command, "--max-new-tokens", "4", "--providers", "trl,patched,rlkern", "--json"])
+    results = json.loads(capsys.readouterr().out)["results"]
+    assert list(results) == ["grpo", "dpo", "sft"]
+    assert all(row["seconds"] > 0 for rows in results.values() for row in rows.values())
+    assert "no " not in results["grpo"]["patched"]["patch"]
+    assert len(table(results).splitlines()) == 1 + 3 * 4
+    with pytest.raises(SystemExit, match="has 9 rows, and this step needs 17"):
+        main([*command, "--rows", "16"])
 
 
 def test_a_step_with_no_live_row_still_moves_the_optimiser(model, tmp_path):

@@ -8,10 +8,13 @@ from pathlib import Path
 import peft
 import torch
 from accelerate import DistributedType, FullyShardedDataParallelPlugin
-from accelerate.state import AcceleratorState
+from accelerate.state import PartialState
+from torch.distributed.fsdp import FSDPModule
 
 import rlkern
 from tests.integrations.trl_runs import assert_same_training, half_dead, has_three, trainer
+
+SHARDED = []
 
 
 def save_shaped_rewards(model, folder):
@@ -32,15 +35,16 @@ def save_shaped_rewards(model, folder):
 
 def sharded(kind, model, folder, lora=False, **options):
     """accelerate chooses FSDP only on a GPU, so its state is set here. The rest is its own code."""
-    AcceleratorState._shared_state["distributed_type"] = DistributedType.MULTI_CPU
+    PartialState().distributed_type = DistributedType.MULTI_CPU
     extra = {"peft_config": peft.LoraConfig(task_type="CAUSAL_LM")} if lora else {}
     subject = trainer(kind, model, folder, extra=extra, **options)
     state = subject.accelerator.state
-    state.distributed_type = DistributedType.FSDP
+    state.distributed_type = PartialState().distributed_type = DistributedType.FSDP
     state.fsdp_plugin = FullyShardedDataParallelPlugin(
         fsdp_version=2, auto_wrap_policy="transformer_based_wrap", reshard_after_forward=True
     )
     subject.is_fsdp_enabled = True
+    SHARDED.append(subject.model)
     return subject
 
 
@@ -57,6 +61,7 @@ def main(model, folder):
     for make in runs:
         handle, passes = assert_same_training(make)
         assert handle.off["packing"] is None and {rows for rows, _ in passes} == {1}
+    assert len(SHARDED) == 4 and all(isinstance(x, FSDPModule) for x in SHARDED)
     torch.distributed.destroy_process_group()
 
 

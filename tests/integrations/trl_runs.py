@@ -80,6 +80,9 @@ def logs(subject):
     for name, weight in subject.model.named_parameters():
         if "lora_B.default" in name:
             weight.data.add_(torch.arange(weight.numel()).sin().view_as(weight), alpha=0.05)
+    if choose := getattr(subject, "get_high_entropy_mask", None):
+        # A group's first tokens have one entropy. Rounding must not split them at the quantile.
+        subject.get_high_entropy_mask = lambda x, *rest: choose(x.round(decimals=3), *rest)
     subject.train()
     return history(subject)
 
