@@ -42,7 +42,7 @@ class Build(build_ext):
     def build_cpu(self, ext: Extension) -> None:
         for lanes, instructions in LANES.items():
             ext.extra_objects += self.compiler.compile(
-                ["csrc/cpu/rows.cpp", "csrc/cpu/decoding.cpp"],
+                ["csrc/cpu/rows.cpp", "csrc/cpu/divergence.cpp", "csrc/cpu/decoding.cpp"],
                 output_dir=f"{self.build_temp}/lanes{lanes}",
                 macros=[("RLKERN_LANES", str(lanes))],
                 extra_postargs=FLAGS + OPENMP + instructions,

@@ -21,7 +21,7 @@ from rlkern.kernels.attention import triton_split
 from rlkern.kernels.attention.reference import KeyValues, Rows, Scoring
 from rlkern.kernels.deberta import triton as deberta
 from rlkern.kernels.deberta.reference import Norm, Packing, Positions
-from rlkern.kernels.head import triton_matmul, triton_rows, triton_scaling
+from rlkern.kernels.head import triton_divergence, triton_matmul, triton_rows, triton_scaling
 from rlkern.kernels.head.contract import Transform
 from rlkern.kernels.head.routes import CANDIDATE_TILES, DEFAULT_TILE
 from rlkern.kernels.losses import triton_advantages, triton_policy, triton_preference
@@ -94,6 +94,7 @@ def launch_all(count, value):
     triton_rows.gradient(out.view(torch.float16), ids, floats, plain, stats, floats, floats, out)
     for tile in CANDIDATE_TILES:
         triton_matmul.score(hidden, weight, None, ids, floats, plain, out, "factored", tile)
+    triton_divergence.divergence(out, out, plain, capped, value / 2, value)
     triton_scaling.scale_into(torch.empty(count, 64), floats.sum(), hidden[:, :64].contiguous())
     support.dots(hidden, weight, torch.zeros(count, count, dtype=torch.long))
     support.bag_sums(weight, ids.clone(), floats, ids.clone(), torch.bfloat16)

@@ -5,6 +5,18 @@
 
 namespace rlkern {
 
+// Both have [rows, vocab] logits, and `results` is [rows, 2]. A `scale` of 0 writes no gradient.
+struct Divergence {
+  int dtype;
+  int64_t rows;
+  int vocab;
+  void* student;
+  const void* teacher;
+  int64_t stride;
+  float* results;
+  float inner, outer, teacher_inner, teacher_outer, beta, scale;
+};
+
 // out [rows, outputs] = x [rows, inputs] weight^T, in fp32.
 struct Matmul {
   const float *x, *weight;
@@ -42,14 +54,16 @@ struct Paged {
 };
 
 template <int kLanes> void run(const Job& job, int threads);
+template <int kLanes> void run(const Divergence& job, int threads);
 template <int kLanes> void run(const Matmul& job, int threads);
 template <int kLanes> void run(const Norm& job, int threads);
 template <int kLanes> void run(const Paged& job, int threads);
 
-#define RLKERN_DECLARE(lanes)                      \
-  template <> void run<lanes>(const Job&, int);    \
-  template <> void run<lanes>(const Matmul&, int); \
-  template <> void run<lanes>(const Norm&, int);   \
+#define RLKERN_DECLARE(lanes)                          \
+  template <> void run<lanes>(const Job&, int);        \
+  template <> void run<lanes>(const Divergence&, int); \
+  template <> void run<lanes>(const Matmul&, int);     \
+  template <> void run<lanes>(const Norm&, int);       \
   template <> void run<lanes>(const Paged&, int);
 RLKERN_DECLARE(4)
 RLKERN_DECLARE(8)

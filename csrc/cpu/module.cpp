@@ -55,6 +55,15 @@ T* at(uintptr_t address) {
   return reinterpret_cast<T*>(address);
 }
 
+void divergence(int dtype, int64_t rows, int vocab, uintptr_t student, uintptr_t teacher,
+                int64_t stride, uintptr_t results, float inner, float outer, float teacher_inner,
+                float teacher_outer, float beta, float scale, int threads, int lanes) {
+  run(rlkern::Divergence{dtype, rows, vocab, at<void>(student), at<void>(teacher), stride,
+                         at<float>(results), inner, outer, teacher_inner, teacher_outer, beta,
+                         scale},
+      threads, lanes);
+}
+
 void matmul(uintptr_t x, uintptr_t weight, uintptr_t out, int64_t rows, int64_t inputs,
             int64_t outputs, int threads, int lanes) {
   run(rlkern::Matmul{at<float>(x), at<float>(weight), at<float>(out), rows, inputs, outputs},
@@ -92,6 +101,7 @@ PYBIND11_MODULE(_cpu, module) {
   module.def("keep_freed_memory", &keep_freed_memory);
   using Unlocked = pybind11::call_guard<pybind11::gil_scoped_release>;
   module.def("run", &run<rlkern::Job>, Unlocked());
+  module.def("divergence", &divergence, Unlocked());
   module.def("matmul", &matmul, Unlocked());
   module.def("rms_norm", &rms_norm, Unlocked());
   module.def("attend", &attend, Unlocked());

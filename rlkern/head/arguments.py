@@ -1,17 +1,26 @@
 """The checked arguments that every function on hidden states shares."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from rlkern.head.checks import check_tensor, check_tokens, is_sharded, scored_tokens
+from rlkern.head.checks import (
+    Fault,
+    can_read,
+    check_tensor,
+    check_tokens,
+    is_sharded,
+    read_checked,
+    scored_tokens,
+)
 from rlkern.head.sharded import check_same_batch, localize
 from rlkern.kernels import backends
-from rlkern.kernels.head.contract import Transform
+from rlkern.kernels.head.contract import HeadKernel, Transform
 from rlkern.kernels.head.gradients import Inputs
 from rlkern.kernels.head.sharded import Shard
-from rlkern.kernels.tensors import autocast_dtype
+from rlkern.kernels.tensors import autocast_dtype, score_dtype
 from rlkern.options import InputError, check_choice, check_count, check_number
 
 
@@ -31,6 +40,7 @@ class Arguments(NamedTuple):
     skip_dead: bool = False  # whether `scored` leaves out rows that `mask` and `targets` keep
     shard: Shard | None = None
     summaries: tuple[str, ...] | None = None  # more per-token outputs, as `head.select` takes them
+    kernel: Callable[[Inputs], HeadKernel] | None = None  # for a loss on whole rows of logits
 
 
 def _default_budget(weight: Tensor, shard: Shard | None) -> int:
@@ -40,6 +50,21 @@ def _default_budget(weight: Tensor, shard: Shard | None) -> int:
         return 1 << 28 if columns < 65000 else 1 << 30
     # A second chunk would bring an fp32 sum of dW, so a first one of that size costs no memory.
     return max(1 << 30, 4 * (columns + -columns % 64) * weight.shape[1])
+
+
+def check_head(hidden: Tensor, weight: Tensor, bias: Tensor | None, prefix: str = "") -> None:
+    check_tensor(f"{prefix}weight", weight, device=hidden.device, kind="float")
+    if weight.dim() != 2 or weight.shape[1] != hidden.shape[-1] or len(weight) == 0:
+        wanted = f"[vocabulary, {hidden.shape[-1]}] to match {prefix}hidden"
+        raise InputError(f"{prefix}weight must have shape {wanted}, not {list(weight.shape)}")
+    if bias is not None:
+        check_tensor(f"{prefix}bias", bias, weight.shape[:1], device=hidden.device, kind="float")
+    for name, tensor in (("weight", weight), ("bias", bias)):
+        if tensor is not None and autocast_dtype(tensor) != autocast_dtype(hidden):
+            raise TypeError(
+                f"{prefix}{name} has dtype {tensor.dtype} and {prefix}hidden has {hidden.dtype}; "
+                "cast one of them, or call under torch.autocast"
+            )
 
 
 def prepare(
@@ -60,19 +85,8 @@ def prepare(
             raise InputError("a sharded weight cannot be used under torch.compile")
         hidden, weight, bias, shard = localize(hidden, weight, bias)
     check_tokens("hidden", hidden, targets, mask)
-    check_tensor("weight", weight, device=hidden.device, kind="float")
-    if weight.dim() != 2 or weight.shape[1] != hidden.shape[-1] or len(weight) == 0:
-        wanted = f"[vocabulary, {hidden.shape[-1]}] to match hidden"
-        raise InputError(f"weight must have shape {wanted}, not {list(weight.shape)}")
-    if bias is not None:
-        check_tensor("bias", bias, weight.shape[:1], device=hidden.device, kind="float")
+    check_head(hidden, weight, bias)
     dtype = autocast_dtype(hidden)
-    for name, tensor in (("weight", weight), ("bias", bias)):
-        if tensor is not None and autocast_dtype(tensor) != dtype:
-            raise TypeError(
-                f"{name} has dtype {tensor.dtype} and hidden has {hidden.dtype}; "
-                "cast one of them, or call under torch.autocast"
-            )
     check_number("logit_scale", logit_scale, above=0)
     check_number("temperature", temperature, above=0)
     if softcap is not None:
@@ -89,3 +103,19 @@ def prepare(
     transform = Transform.of(logit_scale, softcap, temperature)
     args = Arguments(targets, mask, scored, transform, dtype, memory_budget, backend, shard=shard)
     return Inputs(hidden.flatten(0, -2), weight, bias), args
+
+
+def checked_normalizer(count: float | Tensor | None, args: Arguments) -> Tensor | None:
+    """A count of 0 means that every term is 0 too, and becomes 1."""
+    if count is None:
+        return None
+    if not isinstance(count, Tensor):
+        check_number("normalizer", count, at_least=0)
+        return args.targets.new_full((), count or 1, dtype=score_dtype(args.dtype))
+    check_tensor(
+        "normalizer", count, (), (1,), device=None if count.is_cpu else args.targets.device
+    )
+    count = count.detach().reshape(()).to(score_dtype(args.dtype))
+    if can_read(count):
+        read_checked([Fault(~(count >= 0), count, "normalizer", "must be at least 0")])
+    return count.where(count != 0, 1)

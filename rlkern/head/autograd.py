@@ -48,7 +48,10 @@ def early_gradients(
     objective: Objective, loop: ChunkLoop, needs: Needs
 ) -> tuple[Gradients, Upstream]:
     """Scores every chunk. Returns the gradients, and the derivatives that they came from."""
-    grads, used = loop.new_gradients(needs, final=False), torch.zeros_like(loop.outputs)
+    grads, used = (
+        loop.new_gradients(needs, final=False),
+        loop.outputs.new_zeros(2, loop.outputs.shape[1]),
+    )
     for group in loop.layout.groups:
         live = group[0].start < loop.layout.live
         loop.forward(group, loop.form if live else "none")
@@ -91,7 +94,7 @@ class Deferred(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(
-        ctx: Any, logprob_grad: Tensor | None, entropy_grad: Tensor | None, *unused: None
+        ctx: Any, logprob_grad: Tensor | None, entropy_grad: Tensor | None = None, *unused: None
     ) -> Any:
         hidden, weight, bias, jacobian, *_ = ctx.saved_tensors
         # The kept chunk is used up here. A second backward starts again from the inputs.
@@ -156,7 +159,7 @@ def early_loss(
         pairs = zip(actual, used, strict=True)
         same = [a.eq(b).all() for a, b in pairs if a is not None and b is not None]
         separable, used = torch.stack(same).all(), actual
-    logprobs, entropy = loop.results()
+    logprobs, *others = loop.results()
     # This evaluation also links the loss to any other trainable tensor in the objective.
-    value, metrics = objective(logprobs, entropy)
+    value, metrics = objective(logprobs, *others)
     return _Early.apply(loop.args, grads, used, separable, value, *inputs), logprobs, metrics

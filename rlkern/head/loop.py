@@ -10,6 +10,7 @@ from rlkern.kernels import head
 from rlkern.kernels.head.contract import Form, Rows, ScoredChunk
 from rlkern.kernels.head.gradients import Gradients, Inputs, Needs
 from rlkern.kernels.tensors import large_empty, score_dtype
+from rlkern.options import InputError
 
 
 class ChunkLoop:
@@ -25,8 +26,13 @@ class ChunkLoop:
             hidden.detach(), weight.detach(), None if bias is None else bias.detach()
         )
         self.args, self.wide = args, score_dtype(args.dtype)
-        self.kernel = kernel = head.select(
-            args.backend, self.inputs, args.dtype, args.transform, args.shard, args.summaries
+        if args.kernel and args.shard:
+            raise InputError("this loss needs whole rows of logits, so weight cannot be sharded")
+        settings = (args.dtype, args.transform, args.shard, args.summaries)
+        self.kernel = kernel = (
+            args.kernel(self.inputs)
+            if args.kernel
+            else head.select(args.backend, self.inputs, *settings)
         )
         # Rows are aligned for 128-bit loads. The extra line keeps them off one CPU cache set.
         self.stride = kernel.columns + -kernel.columns % 64 + (16 if hidden.is_cpu else 0)
@@ -88,5 +94,5 @@ class ChunkLoop:
         if self.buffer is None:
             most = max(chunk.stop - chunk.start for chunk in self.chunks)
             self.buffer = large_empty(self.inputs.weight, (most, self.stride), self.kernel.dtype)
-        block = self.buffer[: rows.targets.shape[0], : self.inputs.weight.shape[0]]
+        block = self.buffer[: rows.targets.shape[0], : self.kernel.columns]
         return self.kernel.score(rows, block, form, again=again)

@@ -10,6 +10,7 @@
 A support needs no chunks, and under torch.compile the loop runs inside an operator.
 """
 
+from collections.abc import Sequence
 from typing import Literal
 
 import torch
@@ -67,23 +68,32 @@ def scores(inputs: Inputs, args: Arguments, support: Tensor | None) -> dict[str,
 
 
 def loss(
-    objective: Formula | Objective, inputs: Inputs, args: Arguments, support: Tensor | None
+    objective: Formula | Objective,
+    inputs: Inputs,
+    args: Arguments,
+    support: Tensor | None,
+    *,
+    trusted: bool = False,
 ) -> tuple[Tensor, Tensor, Metrics]:
-    """Returns the loss, the detached log-probs and the metrics."""
+    """Returns the loss, the detached log-probs and the metrics.
+
+    A `Formula`, or an objective that is `trusted`, is known to be a sum over `args.unit`.
+    """
     evaluate = objective.evaluate if isinstance(objective, Formula) else objective
     needs = needs_of(inputs)
-    entropy: Tensor | None
+    others: Sequence[Tensor | None]
     if support is None and not torch.compiler.is_compiling():
         loop = ChunkLoop(inputs, args, balance=args.unit != "batch")
         schedule = _choose(loop, needs, has_objective=True)
         if schedule == "early":
-            return early_loss(evaluate, loop, inputs, trusted=isinstance(objective, Formula))
-        logprobs, entropy = _outputs(loop, inputs, schedule)
+            trusted = trusted or isinstance(objective, Formula)
+            return early_loss(evaluate, loop, inputs, trusted=trusted)
+        logprobs, *others = _outputs(loop, inputs, schedule)
     else:
         early = support is None and any(needs) and args.dtype != torch.float16
         if early and isinstance(objective, Formula):
             return compiled.early_loss(objective, inputs, args)
         outputs = scores(inputs, args, support)
-        logprobs, entropy = outputs["logprobs"], outputs.get("entropy")
-    value, metrics = evaluate(logprobs, entropy)
+        logprobs, others = outputs["logprobs"], [outputs.get("entropy")]
+    value, metrics = evaluate(logprobs, *others)
     return value, logprobs.detach(), metrics

@@ -69,21 +69,28 @@ class _SupportLogits(torch.autograd.Function):
         return hidden_grad, weight_grad, None, None
 
 
+def checked_ids(name: str, ids: Tensor, scored: Tensor, vocab: int) -> tuple[Tensor, Fault]:
+    """Several ids a token, with -1 for any that must not be read; and the fault to check."""
+    check_tensor(name, ids, device=scored.device, kind="integer")
+    if ids.shape[:-1] != scored.shape or ids.shape[-1] == 0:
+        wanted = f"{[*scored.shape, 'K']} with K of 1 or more"
+        raise InputError(f"{name} must have shape {wanted}, not {list(ids.shape)}")
+    ids = ids.long()
+    outside = scored[..., None] & ((ids < -1) | (ids >= vocab))
+    fault = Fault(outside, ids, name, "must be an id in the vocabulary, or -1")
+    return ids.where(scored[..., None] & ~outside, -1), fault
+
+
 def allowed_ids(
     support: Tensor, targets: Tensor, scored: Tensor, vocab: int
 ) -> tuple[Tensor, list[Fault]]:
     """Each token's distinct ids, [N, K], with -1 for the rest; and the faults to check."""
-    check_tensor("support", support, device=targets.device, kind="integer")
-    if support.shape[:-1] != targets.shape or support.shape[-1] == 0:
-        wanted = f"{[*targets.shape, 'K']} with K of 1 or more"
-        raise InputError(f"support must have shape {wanted}, not {list(support.shape)}")
-    support = support.long()
-    outside = scored[..., None] & ((support < -1) | (support >= vocab))
+    given, outside = checked_ids("support", support, scored, vocab)
     absent = scored & (support != targets[..., None]).all(-1)
-    ids = support.where(scored[..., None] & ~outside, -1).flatten(0, -2).contiguous().sort().values
+    ids = given.flatten(0, -2).contiguous().sort().values
     ids[:, 1:] = ids[:, 1:].masked_fill(ids[:, 1:] == ids[:, :-1], -1)
     return ids, [
-        Fault(outside, support, "support", "must be an id in the vocabulary, or -1"),
+        outside,
         Fault(absent, targets, "targets", "must be in its row of support"),
     ]
 
@@ -101,17 +108,23 @@ def normalize_over(
 
 def support_logprobs(inputs: Inputs, args: Arguments, support: Tensor) -> Tensor:
     """`support` is [..., K] ids, padded with -1. An id that is listed twice counts once."""
-    (hidden, weight, bias), targets, scored = inputs, args.targets, args.scored
+    weight, targets, scored = inputs.weight, args.targets, args.scored
     if args.shard:
         raise InputError("support cannot be used with a sharded weight")
     ids, faults = allowed_ids(support, targets, scored, weight.shape[0])
     # With the entropy, the dense pass has already made the one host sync.
     check = check_unsynced if args.entropy_grad else checker(args.mask, targets)
     check([*token_faults(targets, args.mask, scored, weight.shape[0]), *faults])
-    hidden = hidden.masked_fill(~scored.reshape(-1, 1), 0)
+    levels = levels_at(inputs, args, ids)
+    return normalize_over(ids, levels, targets, scored, args.transform.outer, args.backend)
+
+
+def levels_at(inputs: Inputs, args: Arguments, ids: Tensor) -> Tensor:
+    """`Transform.level` of the logits of the [N, K] `ids`, which are -1 where there is none."""
+    hidden, weight, bias = inputs
+    hidden = hidden.masked_fill(~args.scored.reshape(-1, 1), 0)
     logits = _SupportLogits.apply(hidden, weight, ids, args.backend)
     if bias is not None:
         # Unlike indexing, an embedding's backward adds in a fixed order on every device.
         logits = logits + embedding(ids.clamp(min=0), bias.to(logits.dtype)[:, None])[..., 0]
-    levels = args.transform.level(logits)
-    return normalize_over(ids, levels, targets, scored, args.transform.outer, args.backend)
+    return args.transform.level(logits)

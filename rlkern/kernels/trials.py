@@ -11,9 +11,9 @@ import os
 import pkgutil
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
@@ -24,22 +24,45 @@ class TrialError(RuntimeError):
     """A trial gave no answer. That is not cached, since the cause may pass."""
 
 
+def cache_path(kind: str, device: torch.device, sources: Iterable[Path], *more: Any) -> Path:
+    """A name in the user's cache for this card, these libraries, these files and `more`."""
+    card = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+    libraries = [torch.__version__, _driver()]
+    with suppress(PackageNotFoundError):
+        libraries.append(version("triton"))
+    key = repr((more, card, libraries, [file.read_bytes() for file in sorted(sources)]))
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "rlkern")
+    return folder / kind / hashlib.sha256(key.encode()).hexdigest()
+
+
+def store(path: Path, value: Any) -> bool:
+    """Whether the cache could be written, which a read-only home folder prevents."""
+    with suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(value))
+        return True
+    return False
+
+
 def run_trial(
     function: Callable[..., Any], device: torch.device, *arguments: Any, seconds: float = 120
 ) -> Any:
-    """`function(device, *arguments)`, where the arguments and the result are JSON.
-
-    It runs again when any Python file in the function's folder has changed.
-    """
-    name = f"{function.__module__}:{function.__name__}"
-    files = sorted(Path(inspect.getfile(function)).parent.glob("*.py"))
-    card = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
-    libraries = torch.__version__, version("triton"), _driver()
-    key = repr((name, arguments, card, libraries, [file.read_bytes() for file in files]))
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "rlkern")
-    answer = folder / "trials" / f"{hashlib.sha256(key.encode()).hexdigest()}.json"
+    """`in_child`, cached until any Python file in the function's folder has changed."""
+    sources = Path(inspect.getfile(function)).parent.glob("*.py")
+    answer = cache_path(
+        "trials", device, sources, function.__module__, function.__name__, arguments
+    )
     with suppress(OSError, ValueError):
         return json.loads(answer.read_text())
+    store(answer, result := in_child(function, device, *arguments, seconds=seconds))
+    return result
+
+
+def in_child(
+    function: Callable[..., Any], device: torch.device, *arguments: Any, seconds: float
+) -> Any:
+    """`function(device, *arguments)`, where the arguments and the result are JSON."""
+    name = f"{function.__module__}:{function.__name__}"
     try:
         child = subprocess.run(
             [sys.executable, "-P", "-m", __name__, name, str(device), json.dumps(arguments)],
@@ -54,11 +77,7 @@ def run_trial(
         errors = [line for line in child.stderr.splitlines() if "Error" in line]
         cause = errors[-1] if errors else f"exit status {child.returncode}"
         raise TrialError(f"its trial failed ({cause.strip()[:200]})")
-    result = child.stdout.splitlines()[-1]
-    with suppress(OSError):  # such as a home folder that is read-only
-        answer.parent.mkdir(parents=True, exist_ok=True)
-        answer.write_text(result)
-    return json.loads(result)
+    return json.loads(child.stdout.splitlines()[-1])
 
 
 def _driver() -> str:

@@ -2,14 +2,16 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from rlkern.head import schedule
 from rlkern.head.arguments import prepare
 from rlkern.head.checks import IGNORE_INDEX, check_tokens, checker, scored_tokens, token_faults
 from rlkern.head.logits import LogitScores
-from rlkern.head.support import allowed_ids, normalize_over
-from rlkern.options import check_number
+from rlkern.head.rowwise import no_targets
+from rlkern.head.support import allowed_ids, checked_ids, levels_at, normalize_over
+from rlkern.options import InputError, check_number
 
 
 class TokenScores(NamedTuple):
@@ -46,6 +48,42 @@ def linear_logprobs(
     inputs, args = prepare(hidden, weight, targets, mask, *head)
     outputs = schedule.scores(inputs, args._replace(entropy_grad=bool(entropy)), support)
     return TokenScores(outputs["logprobs"], outputs["entropy"] if entropy else None)
+
+
+def linear_logprobs_at(
+    hidden: Tensor,
+    weight: Tensor,
+    ids: Tensor,
+    *,
+    mask: Tensor | None = None,
+    bias: Tensor | None = None,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    temperature: float = 1.0,
+    memory_budget: int | None = None,
+    backend: str = "auto",
+) -> Tensor:
+    """`linear_logprobs` of several ids a token, such as a teacher's top k, for the cost of one.
+
+    `ids` is [..., K], padded with -1. The result has its shape, is normalised over the whole
+    vocabulary, and is 0 at padding and where `mask` is false.
+    """
+    head = (bias, logit_scale, softcap, temperature, memory_budget, backend)
+    inputs, args = prepare(hidden, weight, no_targets(hidden), mask, *head)
+    if args.shard:
+        raise InputError("linear_logprobs_at cannot be used with a sharded weight")
+    ids, outside = checked_ids("ids", ids, args.scored, weight.shape[0])
+    checker(mask, args.targets)([outside])
+    present = ids >= 0
+    levels = levels_at(inputs, args, ids.flatten(0, -2).contiguous()).view(ids.shape)
+    # The dense pass scores each token's likeliest id, and the others differ by their logits.
+    levels = levels.where(present, -torch.inf).clamp(min=-1e30)
+    best = levels.argmax(-1, keepdim=True)
+    scored = present.any(-1)
+    targets = ids.gather(-1, best)[..., 0].clamp(min=0).where(scored, IGNORE_INDEX)
+    anchor = schedule.scores(inputs, args._replace(targets=targets, scored=scored), None)
+    gaps = (levels - levels.gather(-1, best)) * args.transform.outer
+    return (anchor["logprobs"][..., None] + gaps).where(present, 0)
 
 
 def token_logprobs(

@@ -9,13 +9,10 @@ import torch
 from torch import Tensor
 
 from rlkern.head import schedule
-from rlkern.head.arguments import Arguments, prepare
+from rlkern.head.arguments import Arguments, checked_normalizer, prepare
 from rlkern.head.autograd import Metrics
 from rlkern.head.checks import (
-    Fault,
-    can_read,
     check_tensor,
-    read_checked,
     scored_tokens,
 )
 from rlkern.head.chunks import UNITS
@@ -25,7 +22,7 @@ from rlkern.objectives.policy import SAPO_TEMPERATURES, PolicyBatch, PolicySetti
 from rlkern.objectives.preference import PreferenceBatch, PreferenceSettings
 from rlkern.objectives.supervised import SupervisedBatch
 from rlkern.ops.advantages import GroupIds, Values, as_vector, t2t_advantages
-from rlkern.options import InputError, check_choice, check_number, refuse_unused
+from rlkern.options import InputError, check_choice, refuse_unused
 
 
 class LossOutput(NamedTuple):
@@ -47,22 +44,6 @@ def _per_token(name: str, tensor: Tensor | None, args: Arguments, *, per_row: bo
     rows = [shape[:1], (shape[0], 1)] if per_row and len(shape) == 2 else []
     values = _constant(name, tensor, args, shape, *rows)
     return torch.where(args.scored, values if values.dim() == len(shape) else values[:, None], 0)
-
-
-def _normalizer(count: float | Tensor | None, args: Arguments) -> Tensor | None:
-    """A count of 0 means that every term is 0 too, and becomes 1."""
-    if count is None:
-        return None
-    if not isinstance(count, Tensor):
-        check_number("normalizer", count, at_least=0)
-        return args.targets.new_full((), count or 1, dtype=score_dtype(args.dtype))
-    check_tensor(
-        "normalizer", count, (), (1,), device=None if count.is_cpu else args.targets.device
-    )
-    count = count.detach().reshape(()).to(score_dtype(args.dtype))
-    if can_read(count):
-        read_checked([Fault(~(count >= 0), count, "normalizer", "must be at least 0")])
-    return count.where(count != 0, 1)
 
 
 def _need_rows(targets: Tensor, what: str, *, pairs: bool = False) -> None:
@@ -136,7 +117,7 @@ def sft_loss(
     """The mean negative log-likelihood of the scored tokens. `normalizer` counts tokens."""
     head = (bias, logit_scale, softcap, temperature, memory_budget, backend)
     inputs, args = prepare(hidden, weight, targets, mask, *head)
-    batch = SupervisedBatch(args.scored, _normalizer(normalizer, args))
+    batch = SupervisedBatch(args.scored, checked_normalizer(normalizer, args))
     formula = Formula("supervised", None, batch, backend)
     return LossOutput(*schedule.loss(formula, inputs, args, support))
 
@@ -203,7 +184,7 @@ def grpo_loss(
         raise InputError(f"{name} is set, so the KL term needs ref_logprobs")
     check_tensor("advantages", advantages)
     advantages = _per_token("advantages", advantages, args, per_row=True)
-    count = _normalizer(normalizer, args)
+    count = checked_normalizer(normalizer, args)
     if not (beta or entropy_coef):
         live = advantages != 0
         if skip_zero_advantage:
@@ -315,7 +296,9 @@ def dpo_loss(
         for name, tensor in (("margins", margins), ("weights", weights))
     )
     ref = ref.where(filled if ref.dim() == 1 else args.scored, 0)
-    batch = PreferenceBatch(args.scored, ref, margins, weights, _normalizer(normalizer, args))
+    batch = PreferenceBatch(
+        args.scored, ref, margins, weights, checked_normalizer(normalizer, args)
+    )
     formula = Formula("preference", settings, batch, backend)
     live = None if weights is None else (weights != 0).repeat(2)[:, None] & args.scored
     args = args._replace(unit="pair", live=live)

@@ -124,9 +124,12 @@ def test_the_sweep_gives_a_table_that_routes(tmp_path, monkeypatch):
     (tmp_path / "routes.json").write_text(json.dumps({"Card": entries}))
     monkeypatch.setenv("RLKERN_ROUTES", str(tmp_path / "routes.json"))
 
+    monkeypatch.setenv("RLKERN_TUNE", "0")
+
     def fused(card, width, dtype=torch.bfloat16):
         monkeypatch.setattr(backends, "card", lambda device: (card, True))
-        return routes.choose("auto", torch.device("cuda"), dtype, width).tile is not None
+        shape = routes.Shape(width, 70, str(dtype).removeprefix("torch."))
+        return routes.choose("auto", torch.device("cuda"), dtype, shape).tile is not None
 
     assert fused("Card", 2048)
     assert not (

@@ -40,7 +40,8 @@ def select(
 
     An empty tuple does too, unlike None: it gives a reference model its policy's arithmetic.
     """
-    rows, tile = routes.choose(backend, inputs.hidden.device, dtype, inputs.hidden.shape[1])
+    shape = routes.Shape.of(inputs, dtype, transform)
+    rows, tile, _ = routes.choose(backend, inputs.hidden.device, dtype, shape)
     if tile and not shard and summaries is None:
         from rlkern.kernels.head.fused import FusedHead
 

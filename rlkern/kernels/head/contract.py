@@ -47,6 +47,9 @@ class Transform(NamedTuple):
     def level(self, logits: Tensor) -> Tensor:
         return torch.tanh(logits * self.inner) if self.inner else logits
 
+    def apply(self, logits: Tensor) -> Tensor:
+        return self.level(logits) if self.outer == 1 else self.level(logits) * self.outer
+
 
 class RowKernels(Protocol):
     def score(
@@ -93,8 +96,8 @@ class ScoredChunk(NamedTuple):
     form: Form
     hidden: Tensor
     block: Tensor
-    picked: Tensor
-    stats: Tensor
+    picked: Tensor  # a number a row, which `backward` needs
+    stats: Tensor  # its first columns are the first outputs
     summaries: Sequence[Tensor] = ()
 
     def outputs(self) -> Tensor:
@@ -110,10 +113,10 @@ class HeadKernel(Protocol):
     to. So a new way to compute the head is a new class here, and needs no change there.
     """
 
-    output_names: tuple[str, ...]  # of the per-token results: logprobs, entropy and any more
+    output_names: tuple[str, ...]  # of the per-token results; `logprob_grad` is for the first
     dtype: torch.dtype  # of the matmuls and the block
     vocab: int
-    columns: int  # what a row of the block must have room for
+    columns: int  # of the block
     can_factor: bool  # whether it has the factored form
 
     def score(self, rows: Rows, block: Tensor, form: Form, *, again: bool) -> ScoredChunk:

@@ -60,7 +60,11 @@ class LibraryHead:
             entropy_grad = torch.zeros_like(logprob_grad) if entropy_grad is None else entropy_grad
             block = self._logit_grad(block, rows.targets, picked, stats, logprob_grad, entropy_grad)
             factor = logprob_grad.new_ones(len(block), 1)
+        self._add_gradients(rows, hidden, block, factor, grads)
 
+    def _add_gradients(
+        self, rows: Rows, hidden: Tensor, block: Tensor, factor: Tensor, grads: Gradients
+    ) -> None:
         if grads.hidden is not None:
             unscaled = torch.empty_like(hidden, dtype=self.wide)
             matmuls.project_back(block, self.weight, unscaled)

@@ -98,3 +98,22 @@ class NativeKernels:
                 self.module.run(job, logits.device.index, torch.cuda.current_stream().cuda_stream)
         else:
             self.module.run(job, torch.get_num_threads(), self.module.lanes)
+
+
+def divergence(
+    student: Tensor,
+    teacher: Tensor,
+    transform: Transform,
+    teacher_transform: Transform,
+    beta: float,
+    scale: float,
+) -> Tensor:
+    """The CPU's form of the kernel that `distill` describes."""
+    layouts = {(t.shape, t.stride(), t.dtype, t.device.type) for t in (student, teacher)}
+    if len(layouts) > 1 or not student.is_cpu or student.stride(1) != 1:
+        raise ValueError(f"the cpu kernels need two dense blocks of one layout, not {layouts}")
+    module, results = import_module("rlkern._cpu"), student.new_empty(len(student), 2).float()
+    blocks = (*student.shape, student.data_ptr(), teacher.data_ptr(), student.stride(0))
+    settings = (*transform, *teacher_transform, beta, scale, torch.get_num_threads(), module.lanes)
+    module.divergence(_DTYPES[student.dtype], *blocks, results.data_ptr(), *settings)
+    return results

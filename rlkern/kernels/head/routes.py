@@ -1,20 +1,23 @@
-"""Which kernels `backend="auto"` uses on a GPU, from recorded measurements.
+"""Which kernels `backend="auto"` uses for a head.
 
-routes.json maps a card's name to the winners at a few hidden sizes; the GPU check prints it. A
-card that is not listed gets library matmuls. A route depends on the head's width and never on
-the batch, so two calls on one model do the same arithmetic.
+In order: the table that RLKERN_ROUTES names, what this process has pinned, what the tuner has
+cached for this machine, and else the library's matmuls with Triton's row kernels. A route depends
+on the head and never on the batch, so two calls on one model do the same arithmetic.
 """
 
 import json
 import math
 import os
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
-from rlkern.kernels import backends
+from rlkern.kernels import backends, trials
+from rlkern.kernels.head.contract import Transform
+from rlkern.kernels.head.gradients import Inputs
 from rlkern.options import InputError
 
 
@@ -29,21 +32,87 @@ class Tile(NamedTuple):
 
 
 DEFAULT_TILE = Tile(128, 128, 64, 8, 4)
-# What the GPU check tries. Tiles of 128 x 256 spill registers.
+# What the tuner tries.
 CANDIDATE_TILES = (DEFAULT_TILE, Tile(128, 128, 64, 8, 3))
+
+
+class Shape(NamedTuple):
+    """All about a head that changes which kernels are compiled for it."""
+
+    hidden: int
+    vocab: int
+    dtype: str = "bfloat16"
+    capped: bool = False
+    biased: bool = False
+
+    @staticmethod
+    def of(inputs: Inputs, dtype: torch.dtype, transform: Transform) -> "Shape":
+        (vocab, hidden), name = inputs.weight.shape, str(dtype).removeprefix("torch.")
+        return Shape(hidden, vocab, name, bool(transform.inner), inputs.bias is not None)
+
+    @property
+    def fusable(self) -> bool:
+        return self.dtype == "bfloat16" and self.hidden % 8 == 0
+
+    def __str__(self) -> str:
+        notes = [self.dtype, *["softcap"] * self.capped, *["bias"] * self.biased]
+        return f"{self.hidden} x {self.vocab}, {', '.join(notes)}"
 
 
 class Route(NamedTuple):
     rows: str  # the back end of the row kernels
-    tile: Tile | None  # of the Triton matmul; None for the library's
+    tile: Tile | None = None  # of the Triton matmul; None for the library's
+    divergence: bool = False  # whether `distill_loss` uses Triton's kernel
+
+    @staticmethod
+    def parse(rows: str, tile: Any = None, divergence: bool = False) -> "Route":
+        """From JSON's values."""
+        return Route(rows, Tile(*tile) if tile else None, bool(divergence))
+
+    def __str__(self) -> str:
+        matmul = f"fused matmul {list(self.tile)}" if self.tile else f"{self.rows} rows"
+        return matmul + ", Triton's divergence" * self.divergence
+
+
+_PINNED: dict[Shape, Route | None] = {}
+
+
+def pin(shape: Shape, route: Route | None) -> None:
+    """Fixes the route of such heads for this process. None is the untuned route."""
+    _PINNED[shape] = route
+
+
+def tuning_is_off() -> bool:
+    return os.environ.get("RLKERN_TUNE") == "0"
+
+
+@cache
+def cache_folder(device: torch.device) -> Path:
+    """Has a file for each tuned `Shape`. Its name changes with the card, libraries and source."""
+    here = Path(__file__).parent
+    return trials.cache_path(
+        "routes", device, [*here.glob("*.py"), *here.parent.glob("triton*.py")]
+    )
+
+
+def cache_file(device: torch.device, shape: Shape) -> Path:
+    return cache_folder(device) / f"{'-'.join(map(str, shape))}.json"
+
+
+def cached(device: torch.device, shape: Shape) -> Route | None:
+    with suppress(OSError, ValueError, TypeError, KeyError):
+        return Route.parse(*json.loads(cache_file(device, shape).read_text())["route"])
+    return None
 
 
 @cache
 def _table(path: str) -> dict[str, list[tuple[int, Route]]]:
-    def entry(hidden: int, rows: str, tile: list[int] | None, **_: Any) -> tuple[int, Route]:
+    def entry(
+        hidden: int, rows: str, tile: list[int] | None, divergence: bool = False, **_: Any
+    ) -> tuple[int, Route]:
         if rows not in ("triton", "cuda"):
             raise ValueError(f"rows must be triton or cuda, not {rows!r}")
-        return hidden, Route(rows, Tile(*tile) if tile else None)
+        return hidden, Route.parse(rows, tile, divergence)
 
     try:
         cards = json.loads(Path(path).read_text(encoding="utf-8-sig"))
@@ -52,26 +121,34 @@ def _table(path: str) -> dict[str, list[tuple[int, Route]]]:
         raise InputError(f"{path} is not a routing table: {error}") from None
 
 
-def _recorded(card: str, width: int | None) -> Route | None:
-    """The route measured nearest to `width` on this card."""
-    path = os.environ.get("RLKERN_ROUTES") or str(Path(__file__).with_name("routes.json"))
-    entries = _table(path).get(card)
-    if not entries:
-        return None
-    return min(entries, key=lambda entry: abs(math.log(entry[0] / (width or entry[0]))))[1]
+def listed(device: torch.device, shape: Shape | None) -> Route | None:
+    """The route nearest to this width in the table of RLKERN_ROUTES, if it lists this card."""
+    path = os.environ.get("RLKERN_ROUTES")
+    entries = _table(path).get(backends.card(device)[0]) if path and device.type == "cuda" else None
+    if not entries or not shape:
+        return entries[0][1] if entries else None
+    return min(entries, key=lambda entry: abs(math.log(entry[0] / shape.hidden)))[1]
+
+
+def _recorded(device: torch.device, shape: Shape | None) -> Route | None:
+    if (route := listed(device, shape)) or not shape:
+        return route
+    if shape not in _PINNED and device.type == "cuda" and not tuning_is_off():
+        pin(shape, cached(device, shape))  # so another process's tuning changes nothing here
+    return _PINNED.get(shape)
 
 
 def choose(
-    backend: str, device: torch.device, dtype: torch.dtype, width: int | None = None
+    backend: str, device: torch.device, dtype: torch.dtype, shape: Shape | None = None
 ) -> Route:
-    """`width` is H, for calls that have a matmul. A record counts only where it can serve."""
-    name = backends.choose(backend, device, dtype)
-    fusable = width is None or (dtype == torch.bfloat16 and width % 8 == 0)
+    """`shape` is given by calls that have a matmul. A record counts only where it can serve."""
+    name, fusable = backends.choose(backend, device, dtype), shape is None or shape.fusable
     if name == "triton-product" and not fusable:
         reason = "it needs bfloat16 and a hidden size that is a multiple of 8"
         raise InputError(f"backend={name!r} cannot run: {reason}")
-    on_gpu = backend == "auto" and device.type == "cuda"
-    if record := _recorded(backends.card(device)[0], width) if on_gpu else None:
+    if record := _recorded(device, shape) if backend == "auto" else None:
         rows = name if backends.obstacle(record.rows, device, dtype) else record.rows
-        return Route(rows, record.tile if fusable and name == "triton" else None)
+        if backends.obstacle("triton", device, dtype):
+            return Route(rows)
+        return Route(rows, record.tile if fusable else None, record.divergence)
     return Route(name, DEFAULT_TILE if name == "triton-product" else None)

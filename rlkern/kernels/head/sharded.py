@@ -43,6 +43,7 @@ class ShardedHead(LibraryHead):
 
     def score(self, rows: Rows, block: Tensor, form: Form, *, again: bool) -> ScoredChunk:
         columns, owned = self._local(rows.targets)
+        block = block[:, : len(self.weight)]
         chunk = super().score(rows._replace(targets=columns), block, form, again=again)
         return chunk._replace(stats=self._joined(chunk.stats, owned))
 

@@ -22,14 +22,16 @@ TILE = {"BLOCK": 4096, "num_warps": 8, "maxnreg": REGISTERS}
 
 
 @triton.jit
-def _columns(block: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+def block_columns(block: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
     # Eight adjacent columns belong to one thread, so a sum along them needs no communication.
     return block * BLOCK + tl.arange(0, BLOCK // 8)[:, None] * 8 + tl.arange(0, 8)[None, :]
 
 
 @triton.jit
-def _load(row: tl.tensor, block: tl.tensor, vocab: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
-    columns = _columns(block, BLOCK)
+def load_block(
+    row: tl.tensor, block: tl.tensor, vocab: tl.tensor, BLOCK: tl.constexpr
+) -> tl.tensor:
+    columns = block_columns(block, BLOCK)
     # With an odd vocabulary, a mask on every block would rule out 128-bit loads.
     if (block + 1) * BLOCK <= vocab:
         values = tl.load(row + columns)
@@ -39,10 +41,10 @@ def _load(row: tl.tensor, block: tl.tensor, vocab: tl.tensor, BLOCK: tl.constexp
 
 
 @triton.jit
-def _store(
+def store_block(
     row: tl.tensor, block: tl.tensor, vocab: tl.tensor, values: tl.tensor, BLOCK: tl.constexpr
 ) -> None:
-    columns = _columns(block, BLOCK)
+    columns = block_columns(block, BLOCK)
     if (block + 1) * BLOCK <= vocab:
         tl.store(row + columns, values)
     else:
@@ -53,7 +55,7 @@ def _store(
 def _clear(row: tl.tensor, vocab: tl.tensor, BLOCK: tl.constexpr) -> None:
     block = 0
     while block * BLOCK < vocab:
-        _store(row, block, vocab, tl.zeros((BLOCK // 8, 8), tl.float32), BLOCK)
+        store_block(row, block, vocab, tl.zeros((BLOCK // 8, 8), tl.float32), BLOCK)
         block += 1
 
 
@@ -81,8 +83,8 @@ def _sweep(
     weighted = tl.zeros((BLOCK // 8,), tl.float32)
     end = tl.cdiv(vocab, BLOCK)
     while block < end:
-        columns = _columns(block, BLOCK)
-        level, slope = softcap(_load(row, block, vocab, BLOCK), inner, CAPPED)
+        columns = block_columns(block, BLOCK)
+        level, slope = softcap(load_block(row, block, vocab, BLOCK), inner, CAPPED)
         counted = (columns < vocab) & (columns != target)
         exponent = tl.where(counted, bits(level, shift, outer), FLOOR)
         if tl.max(tl.max(exponent, 1), 0) > GAP:
@@ -92,7 +94,7 @@ def _sweep(
             rest += tl.sum(e, 1)
             weighted += tl.sum(e * exponent, 1)
             if STORE:
-                _store(row, block, vocab, e * slope, BLOCK)
+                store_block(row, block, vocab, e * slope, BLOCK)
             block += 1
     return block, tl.sum(rest, 0), tl.sum(weighted, 0)
 
@@ -168,7 +170,7 @@ def score_kernel(
             tops = tl.full((BLOCK // 8,), float("-inf"), tl.float32)
             block = stop
             while block * BLOCK < vocab:
-                tops = tl.maximum(tops, tl.max(_load(row, block, vocab, BLOCK), 1))
+                tops = tl.maximum(tops, tl.max(load_block(row, block, vocab, BLOCK), 1))
                 block += 1
             top, _top_slope = softcap(tl.max(tops, 0), inner, CAPPED)
             drop = bits(shift, top, outer)
@@ -178,7 +180,9 @@ def score_kernel(
                 tl.debug_barrier()
                 block = first
                 while block < stop:
-                    _store(row, block, vocab, _load(row, block, vocab, BLOCK) * half * half, BLOCK)
+                    store_block(
+                        row, block, vocab, load_block(row, block, vocab, BLOCK) * half * half, BLOCK
+                    )
                     block += 1
             shift = top
             stop, later_rest, later_weighted = _sweep(
@@ -239,11 +243,11 @@ def gradient_kernel(
         at_target = target_slope * (-g * expm1(logprob) - h * tl.exp(logprob) * (gap - mean))
         block = 0
         while block * BLOCK < vocab:
-            level, slope = softcap(_load(row, block, vocab, BLOCK), inner, CAPPED)
+            level, slope = softcap(load_block(row, block, vocab, BLOCK), inner, CAPPED)
             exponent = bits(level, shift, outer)
             grad = tl.exp2(exponent) * (constant + linear * exponent) * slope
-            grad = tl.where(_columns(block, BLOCK) == target.to(tl.int32), at_target, grad)
-            _store(out_row, block, vocab, grad, BLOCK)
+            grad = tl.where(block_columns(block, BLOCK) == target.to(tl.int32), at_target, grad)
+            store_block(out_row, block, vocab, grad, BLOCK)
             block += 1
 
 
