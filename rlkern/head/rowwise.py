@@ -81,12 +81,20 @@ def with_formula(
     )
 
 
-def row_mean(inputs: Inputs, args: Arguments, count: Tensor | float) -> tuple[Tensor, list[Tensor]]:
-    """The sum of the tokens' losses over `count`, and each of `args.kernel`'s per-token results."""
+def row_mean(
+    inputs: Inputs,
+    args: Arguments,
+    count: Tensor | float,
+    to_losses: Callable[[Tensor], Tensor] = lambda losses: losses,
+) -> tuple[Tensor, list[Tensor]]:
+    """The sum of the tokens' losses over `count`, and each of the kernel's per-token results.
 
-    def objective(losses: Tensor, *others: Tensor | None) -> tuple[Tensor, Metrics]:
-        results: Any = (losses.detach(), *others)
-        return losses.sum() / count, {str(i): result for i, result in enumerate(results)}
+    `to_losses` makes each token's loss from its first result.
+    """
+
+    def objective(first: Tensor, *others: Tensor | None) -> tuple[Tensor, Metrics]:
+        results: Any = (first.detach(), *others)
+        return to_losses(first).sum() / count, {str(i): result for i, result in enumerate(results)}
 
     loss, _, results = schedule.loss(objective, inputs, args, None, trusted=True)
     return loss, list(results.values())

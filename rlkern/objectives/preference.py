@@ -1,5 +1,6 @@
 """Preference losses on per-token log-probs, [2P, L]: P chosen rows, then P rejected rows."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -10,7 +11,20 @@ from torch.nn.functional import logsigmoid
 
 from rlkern.options import check_choice, check_number, refuse_unused
 
-LOSS_TYPES = ("sigmoid", "hinge", "ipo", "robust", "apo_zero", "apo_down")
+LOSS_TYPES = (
+    "sigmoid",
+    "hinge",
+    "ipo",
+    "robust",
+    "apo_zero",
+    "apo_down",
+    "exo_pair",
+    "nca_pair",
+    "bco_pair",
+    "sppo_hard",
+    "discopop",
+)
+DISCOPOP_TAU = 0.05
 
 
 @dataclass(frozen=True)
@@ -22,6 +36,7 @@ class PreferenceSettings:
     length_normalize: bool = False
     length_penalty: float = 0.0
     ld_alpha: float = 1.0
+    discopop_tau: float = DISCOPOP_TAU
 
     def __post_init__(self) -> None:
         kind = self.loss_type
@@ -32,8 +47,20 @@ class PreferenceSettings:
         check_number("length_penalty", self.length_penalty)
         check_number("ld_alpha", self.ld_alpha, at_least=0, at_most=1)
         smoothed = self.label_smoothing != 0
-        refuse_unused("label_smoothing", smoothed and kind not in ("sigmoid", "robust"), kind)
-        refuse_unused("length_penalty", self.length_penalty != 0 and kind == "apo_zero", kind)
+        if kind == "exo_pair":
+            check_number("label_smoothing of exo_pair", self.label_smoothing, above=0)
+        else:
+            refuse_unused("label_smoothing", smoothed and kind not in ("sigmoid", "robust"), kind)
+        refuse_unused("length_penalty", self.length_penalty != 0 and not self.has_margin, kind)
+        check_number("discopop_tau", self.discopop_tau, above=0)
+        refuse_unused(
+            "discopop_tau", self.discopop_tau != DISCOPOP_TAU and kind != "discopop", kind
+        )
+
+    @property
+    def has_margin(self) -> bool:
+        """Whether the loss reads the two rewards' difference, which a margin shifts."""
+        return self.loss_type not in ("apo_zero", "nca_pair", "bco_pair", "sppo_hard")
 
 
 class PreferenceBatch(NamedTuple):
@@ -68,6 +95,19 @@ def _pair_loss(
             return ((logit - 0.5) / settings.beta).square()
         case "apo_zero":
             return torch.sigmoid(-chosen) + torch.sigmoid(rejected)
+        case "exo_pair":
+            won, lost = logsigmoid(logit), logsigmoid(-logit)
+            return won.exp() * (won - math.log1p(-flip)) + lost.exp() * (lost - math.log(flip))
+        case "nca_pair":
+            return -logsigmoid(chosen) - (logsigmoid(-chosen) + logsigmoid(-rejected)) / 2
+        case "bco_pair":
+            return -logsigmoid(chosen) - logsigmoid(-rejected)
+        case "sppo_hard":
+            return ((chosen - 0.5).square() + (rejected + 0.5).square()) / settings.beta**2
+        case "discopop":
+            gate = logit / settings.discopop_tau
+            # One exponential, since exp(-logit) alone overflows where its gate is 0.
+            return (logsigmoid(gate) - logit).exp() - torch.sigmoid(-gate) * logsigmoid(logit)
         case _:
             return torch.sigmoid(chosen) + torch.sigmoid(-logit)
 

@@ -19,7 +19,7 @@ from rlkern.head.chunks import UNITS
 from rlkern.head.formula import Formula
 from rlkern.kernels.tensors import score_dtype
 from rlkern.objectives.policy import SAPO_TEMPERATURES, PolicyBatch, PolicySettings
-from rlkern.objectives.preference import PreferenceBatch, PreferenceSettings
+from rlkern.objectives.preference import DISCOPOP_TAU, PreferenceBatch, PreferenceSettings
 from rlkern.objectives.supervised import SupervisedBatch
 from rlkern.ops.advantages import GroupIds, Values, as_vector, t2t_advantages
 from rlkern.options import InputError, check_choice, refuse_unused
@@ -266,6 +266,7 @@ def dpo_loss(
     length_normalize: bool = False,
     length_penalty: float = 0.0,
     ld_alpha: float = 1.0,
+    discopop_tau: float = DISCOPOP_TAU,
     support: Tensor | None = None,
     bias: Tensor | None = None,
     logit_scale: float = 1.0,
@@ -280,12 +281,19 @@ def dpo_loss(
     or per row, `weights` and `margins` are per pair, and `normalizer` counts pairs.
     """
     settings = PreferenceSettings(
-        loss_type, beta, label_smoothing, sft_weight, length_normalize, length_penalty, ld_alpha
+        loss_type,
+        beta,
+        label_smoothing,
+        sft_weight,
+        length_normalize,
+        length_penalty,
+        ld_alpha,
+        discopop_tau,
     )
     head = (bias, logit_scale, softcap, temperature, memory_budget, backend)
     inputs, args = prepare(hidden, weight, targets, mask, *head)
     _need_rows(targets, "dpo_loss", pairs=True)
-    refuse_unused("margins", margins is not None and loss_type == "apo_zero", loss_type)
+    refuse_unused("margins", margins is not None and not settings.has_margin, loss_type)
     ref = _constant("ref_logprobs", ref_logprobs, args, targets.shape, targets.shape[:1])
     if ref.dim() == 1 and ld_alpha != 1:
         raise InputError("ld_alpha weights single tokens, so ref_logprobs must be per token")

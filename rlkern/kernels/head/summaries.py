@@ -8,7 +8,9 @@ from rlkern.kernels.tensors import slab_rows
 
 
 def summary(name: str, logits: Tensor, targets: Tensor, transform: Transform) -> Tensor:
-    """`name` is is_top1, mean_logits or log_sum_sq_probs."""
+    """`name` is top_id, is_top1, mean_logits or log_sum_sq_probs."""
+    if name == "top_id":
+        return logits.argmax(1)
     if name == "is_top1":
         return logits.argmax(1) == targets
     if name == "mean_logits" and not transform.inner:
