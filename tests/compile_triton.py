@@ -1,7 +1,7 @@
 """Compiles every Triton kernel for a GPU without one, and prints each one's resources as JSON.
 
 It runs the real launchers with the launch itself replaced, so that what is compiled is the
-specialisation that a GPU would get. Run it without TRITON_INTERPRET, and give it 80 or 90.
+specialisation that a GPU would get. Run it without TRITON_INTERPRET, and give it an architecture, such as 90.
 """
 
 import json
@@ -92,7 +92,7 @@ def launch_all(count, value):
         block = out.view(torch.float16) if form == "logits" else out
         triton_matmul.score(hidden, weight, bias, ids, floats, transform, block, form, DEFAULT_TILE)
     triton_rows.gradient(out.view(torch.float16), ids, floats, plain, stats, floats, floats, out)
-    for tile in CANDIDATE_TILES:
+    for tile in (tile for tile in CANDIDATE_TILES if TARGET.arch >= 90 or not tile.persistent):
         triton_matmul.score(hidden, weight, None, ids, floats, plain, out, "factored", tile)
     triton_divergence.divergence(out, out, plain, capped, value / 2, value)
     triton_scaling.scale_into(torch.empty(count, 64), floats.sum(), hidden[:, :64].contiguous())

@@ -7,6 +7,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ.setdefault("RLKERN_TUNE", "0")  # or a GPU would tune for every tiny model
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton's kernels are first imported
 

@@ -30,9 +30,9 @@ def reports():
 def test_every_triton_kernel_compiles_once_with_no_spills(reports, arch):
     sources = "".join(path.read_text() for path in ROOT.glob("rlkern/kernels/**/triton*.py"))
     compiled = reports[arch]["kernels"]
-    assert {entry["kernel"] for entry in compiled} == set(
-        re.findall(r"def (\w+_kernel)\(", sources)
-    )
+    unused = {"persistent_kernel"} if arch < 90 else set()
+    wanted = set(re.findall(r"def (\w+_kernel)\(", sources)) - unused
+    assert {entry["kernel"] for entry in compiled} == wanted
     assert [entry for entry in compiled if entry["stack"]] == []
     assert reports[arch]["recompiled"] == 0
 
@@ -43,6 +43,8 @@ def test_every_triton_kernel_compiles_once_with_no_spills(reports, arch):
         (80, "_span_kernel", {"cp.async.cg"}),
         (90, "_span_kernel", {"cp.async.cg"}),
         (90, "matmul_kernel", {"wgmma", "cp.async.bulk.tensor"}),
+        (90, "persistent_kernel", {"wgmma", "cp.async.bulk.tensor"}),
+        (90, "divergence_kernel", {"ld.global.v4"}),
         (80, "matmul_kernel", {"cp.async.cg"}),
         (90, "score_kernel", {"ld.global.v4"}),
         (90, "gradient_kernel", {"ld.global.v4"}),
@@ -54,6 +56,14 @@ def test_kernels_use_the_wide_instructions(reports, arch, kernel, features):
         for entry in reports[arch]["kernels"]
         if entry["kernel"] == kernel
     )
+
+
+@pytest.mark.skipif(not os.environ.get("RLKERN_ALL_TARGETS"), reason="set RLKERN_ALL_TARGETS=1")
+@pytest.mark.parametrize("arch", [86, 89, 100, 120])
+def test_every_triton_kernel_compiles_for_the_other_cards(arch):
+    env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "tests.compile_triton", str(arch)]
+    assert json.loads(subprocess.check_output(command, cwd=ROOT, env=env))["recompiled"] == 0
 
 
 def test_the_cuda_extension_is_built_for_both_generations_with_no_spills():

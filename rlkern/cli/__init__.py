@@ -33,6 +33,7 @@ _COMMANDS = {
     "score": ("measure a file of explanations", _tool("score")),
     "report": ("compare runs on one HTML page", _tool("report")),
     "bench": ("time the head against its peers; `bench step` times TRL, stock and patched", _bench),
+    "tune": ("choose the head's fastest kernels on this GPU", _tool("tune")),
     "doctor": ("say which back ends work here", _tool("doctor")),
 }
 # The extra that installs each optional module.

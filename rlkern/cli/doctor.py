@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from rlkern.kernels import backends
+from rlkern.kernels import backends, resolve_device
+from rlkern.kernels.head import routes
 from rlkern.ops import linear_logprobs
 
 # The largest error that passes, relative to float64.
@@ -57,6 +58,16 @@ def _check(name: str, device: torch.device, dtype: torch.dtype) -> tuple[bool, s
     return passed, f"{label} error {error:.1e}{'' if passed else ' IS TOO LARGE'}"
 
 
+def _choices(device: torch.device) -> list[str]:
+    """What `backend="auto"` uses for each head on this GPU."""
+    if routes.listed(device, None):
+        return ["routes: those of the table that RLKERN_ROUTES names"]
+    if routes.tuning_is_off():
+        return ["routes: untuned, because RLKERN_TUNE is 0"]
+    lines = [f"route for {shape}: {route}" for shape, route in routes.all_cached(device).items()]
+    return lines or ["routes: none tuned yet; run rlkern tune --model NAME"]
+
+
 def main(config: Config) -> None:
     gpu = torch.cuda.is_available()
     print(f"torch {torch.__version__}; GPU: {torch.cuda.get_device_name() if gpu else 'none'}")
@@ -71,4 +82,6 @@ def main(config: Config) -> None:
         passed, reports = zip(*(_check(name, device, dtype) for dtype in dtypes), strict=True)
         failed |= not all(passed)
         print(f"{name:15}{'live' if all(passed) else 'WRONG'} on {device}: {', '.join(reports)}")
+    if gpu:
+        print("\n".join(_choices(resolve_device())))
     sys.exit(int(failed))

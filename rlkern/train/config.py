@@ -89,6 +89,7 @@ class RunConfig(ModelConfig):
     compile: bool | None = option(
         None, "torch.compile the layers; without it, if the run is long enough", free=True
     )
+    tune: bool = option(True, "on a GPU, choose the head's fastest kernels at the start", free=True)
     backend: str = option("auto", "the head's kernels", free=True)
     memory_budget: int | None = option(None, "bytes that the head's logits may take", free=True)
     eval_steps: int | None = option(None, "also evaluate every so many steps", free=True)

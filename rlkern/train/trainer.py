@@ -4,12 +4,13 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, fields
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, ClassVar
 
 from transformers.utils.logging import disable_progress_bar
 
+from rlkern import tuner
 from rlkern.kernels.tensors import keep_freed_memory
 from rlkern.models.loading import DEFAULT_MODEL
 from rlkern.models.policy import Policy
@@ -124,6 +125,7 @@ class Trainer:
             loop = Loop(self, algorithms, evaluator, held)
             if has_work:
                 self.folder.write_record(name, settings, self.inputs)
+                self._tune()
                 stack.enter_context(self.trackers.started(self.folder.path, settings))
                 self.screen.facts(facts | {"folder": self.folder.path})
                 summary = loop.run()
@@ -134,6 +136,13 @@ class Trainer:
             self.model, self.tokenizer = str(self.folder.path / "model"), None
         self.ranks.wait()
         return summary
+
+    def _tune(self) -> None:
+        """The choice stays with the run, so that resuming keeps its arithmetic."""
+        head, enabled = self.policy.head, self.config.tune and self.config.backend == "auto"
+        shape = tuner.shape_of(head.linear, self.policy.dtype, head.softcap)
+        kept = partial(self.folder.kept, "kernels")
+        tuner.start(self.ranks.device, shape, enabled=enabled, kept=kept)
 
     def _begin(self, stages: Sequence[Algorithm], evaluator: Algorithm) -> None:
         given = self.config.output_dir

@@ -47,7 +47,7 @@ class Config:
             raise InputError("--zero-advantage applies only to --loss grpo")
 
 
-def _model_head(name: str) -> dict[str, Any]:
+def model_head(name: str) -> dict[str, Any]:
     from transformers import AutoConfig
 
     from rlkern.models.loading import pretrained
@@ -83,7 +83,7 @@ def main(config: Config) -> None:
         raise InputError(f"--device {config.device}: {error}") from None
     given = {f.name: value for f in fields(Case) if (value := getattr(config, f.name)) is not None}
     defaults = {"dtype": "float32" if device.type == "cpu" else "bfloat16"}
-    case = Case(**defaults | (_model_head(config.model) if config.model else _DEFAULT_HEAD) | given)
+    case = Case(**defaults | (model_head(config.model) if config.model else _DEFAULT_HEAD) | given)
     if case.support and case.support > case.vocab:
         raise InputError(f"--support is {case.support}, but there are only {case.vocab} ids")
     results = run_case(case, device, config.providers.split(","), config.repeats)

@@ -29,11 +29,18 @@ class Tile(NamedTuple):
     depth: int
     warps: int
     stages: int
+    persistent: bool = False  # a program a multiprocessor, for sm_90 and later
 
 
 DEFAULT_TILE = Tile(128, 128, 64, 8, 4)
 # What the tuner tries.
-CANDIDATE_TILES = (DEFAULT_TILE, Tile(128, 128, 64, 8, 3))
+CANDIDATE_TILES = (
+    DEFAULT_TILE,
+    Tile(128, 128, 64, 8, 3),
+    Tile(128, 128, 64, 8, 4, persistent=True),
+    Tile(128, 256, 64, 8, 3, persistent=True),
+    Tile(128, 256, 64, 8, 4, persistent=True),
+)
 
 
 class Shape(NamedTuple):
@@ -70,7 +77,10 @@ class Route(NamedTuple):
         return Route(rows, Tile(*tile) if tile else None, bool(divergence))
 
     def __str__(self) -> str:
-        matmul = f"fused matmul {list(self.tile)}" if self.tile else f"{self.rows} rows"
+        matmul = f"{self.rows} rows"
+        if self.tile:
+            kind = "persistent" if self.tile.persistent else "fused"
+            matmul = f"{kind} matmul {list(self.tile[:5])}"
         return matmul + ", Triton's divergence" * self.divergence
 
 
@@ -99,10 +109,17 @@ def cache_file(device: torch.device, shape: Shape) -> Path:
     return cache_folder(device) / f"{'-'.join(map(str, shape))}.json"
 
 
+def all_cached(device: torch.device) -> dict[Shape, Route]:
+    found = {}
+    for file in sorted(cache_folder(device).glob("*.json")):
+        with suppress(OSError, ValueError, TypeError, KeyError):
+            record = json.loads(file.read_text())
+            found[Shape(*record["shape"])] = Route.parse(*record["route"])
+    return found
+
+
 def cached(device: torch.device, shape: Shape) -> Route | None:
-    with suppress(OSError, ValueError, TypeError, KeyError):
-        return Route.parse(*json.loads(cache_file(device, shape).read_text())["route"])
-    return None
+    return all_cached(device).get(shape)
 
 
 @cache
@@ -150,5 +167,7 @@ def choose(
         rows = name if backends.obstacle(record.rows, device, dtype) else record.rows
         if backends.obstacle("triton", device, dtype):
             return Route(rows)
-        return Route(rows, record.tile if fusable else None, record.divergence)
+        if record.tile and fusable:  # only Triton's rows read fp16 logits and write bf16
+            return record._replace(rows="triton")
+        return Route(rows, None, record.divergence)
     return Route(name, DEFAULT_TILE if name == "triton-product" else None)

@@ -16,7 +16,8 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from rlkern.kernels.head.contract import Form, Transform
-from rlkern.kernels.head.routes import Tile
+from rlkern.kernels.head.routes import DEFAULT_TILE, Tile
+from rlkern.kernels.head.triton_persistent import halves, launch_persistent
 from rlkern.kernels.head.triton_rows import FLOOR, bits, finish, store_stats, store_target
 from rlkern.kernels.triton_launch import interpreted, launch
 from rlkern.kernels.triton_math import LOG2E, softcap
@@ -99,11 +100,6 @@ def _exponentiate(
 
 
 @triton.jit
-def _halves(tile: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    return tl.split(tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1))
-
-
-@triton.jit
 def _tile(
     row: tl.tensor,
     tile: tl.tensor,
@@ -125,8 +121,8 @@ def _tile(
         hidden, weight, row, column, count, vocab, WIDTH, DESCRIPTORS, UPCAST, BM, BN, BK
     )
     # A quarter at a time, since the accumulator leaves few registers for temporaries.
-    left, right = _halves(logits)
-    parts = _halves(left) + _halves(right)
+    left, right = halves(logits)
+    parts = halves(left) + halves(right)
     rest, weighted = tl.zeros((BM,), tl.float32), tl.zeros((BM,), tl.float32)
     top = tl.full((BM,), float("-inf"), tl.float32)
     for i in tl.static_range(4):
@@ -265,6 +261,7 @@ def score(
     the factored form, and may be fp16 for logits.
     """
     (count, width), vocab = hidden.shape, len(weight)
+    first_tile, tile = tile, DEFAULT_TILE if tile.persistent else tile
     tiles = triton.cdiv(vocab, tile.columns)
     levels = transform.level(picked)
     shifts, again = levels.clamp(min=-1e30), torch.empty_like(targets, dtype=torch.int32)
@@ -275,7 +272,8 @@ def score(
         for tensor, size in ((hidden, tile.rows), (weight, tile.columns))
     ]
     shared = {"CAPPED": bool(transform.inner), "FORM": form}
-    for only in (None, again):
+
+    def multiply(only: Tensor | None) -> None:
         launch(
             matmul_kernel,
             triton.cdiv(count, tile.rows)
@@ -292,6 +290,13 @@ def score(
             num_stages=tile.stages,
             **shared,
         )
+
+    for only in (None, again):
+        if only is None and first_tile.persistent:
+            operation = (hidden, weight, bias, targets, shifts, partials)
+            launch_persistent(*operation, transform, out, form, first_tile)
+        else:
+            multiply(only)
         launch(
             totals_kernel,
             count,

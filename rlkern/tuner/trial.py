@@ -1,0 +1,162 @@
+"""What the tuner runs in its child processes. Shapes and routes arrive as JSON."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+from statistics import median
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlkern.kernels import head
+from rlkern.kernels.head import distill, routes
+from rlkern.kernels.head.contract import Rows, Transform
+from rlkern.kernels.head.gradients import Inputs
+from rlkern.kernels.head.routes import Route, Shape
+from rlkern.kernels.head.rowwise import Teacher
+from rlkern.objectives.distillation import divergence
+from rlkern.ops import distill_loss, linear_logprobs, sft_loss
+
+CHECKED_ROWS = 261  # two tiles and a bit
+TIMED_ROWS = 4096
+_GUARD = 8  # rows of NaN on each side of a tensor
+_EXTREME = 4  # the first rows have logits that overflow a plain exponential
+
+
+def _guarded(rows: int, columns: int, like: Tensor) -> tuple[Tensor, Tensor]:
+    """A matrix of NaN, and the middle `rows` of it."""
+    whole = like.new_full((rows + 2 * _GUARD, columns), torch.nan)
+    return whole, whole[_GUARD:-_GUARD]
+
+
+class _Head:
+    """Seeded inputs at the real width and vocabulary. Logits have a standard deviation of 3."""
+
+    def __init__(self, device: torch.device, shape: Shape, rows: int) -> None:
+        torch.manual_seed(0)
+        like = torch.empty(0, device=device, dtype=getattr(torch, shape.dtype))
+        self.hidden = _guarded(rows, shape.hidden, like)[1].normal_()
+        self.weight = _guarded(shape.vocab, shape.hidden, like)[1].normal_(0, 3 / shape.hidden**0.5)
+        self.taught = self.hidden + torch.randn_like(self.hidden) / 2
+        self.bias = like.new_empty(shape.vocab).normal_() if shape.biased else None
+        self.targets = torch.randint(shape.vocab, (rows,), device=device)
+        self.targets[-1], self.targets[-2] = shape.vocab - 1, 0
+        self.options: dict[str, Any] = {
+            "bias": self.bias,
+            "softcap": 30.0 if shape.capped else None,
+        }
+        self.transform = Transform.of(1, self.options["softcap"], 1)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """In fp32, with no rounding."""
+        logits = torch.cat(
+            [hidden.float() @ block.float().T for block in self.weight.split(8192)], 1
+        )
+        return self.transform.apply(logits if self.bias is None else logits + self.bias)
+
+    def scores(self, *, exact: bool = False) -> list[Tensor]:
+        """Per-token results and gradients from each form that a chunk can take."""
+        results, holes = [], self.targets.clone()
+        holes[_EXTREME + 1] = -100
+        for form in ("none", "factored", "logits"):
+            hidden = self.hidden.detach().requires_grad_(form != "none")
+            if exact:
+                whole, scored = self.logits(hidden).log_softmax(1), holes >= 0
+                logprobs = whole.gather(1, self.targets[:, None])[:, 0] * scored
+                entropy: Any = -(whole.exp() * whole).sum(1) * scored
+            else:
+                options = {"entropy": form != "factored", **self.options}
+                logprobs, entropy = linear_logprobs(hidden, self.weight, holes, **options)
+            outputs = [logprobs] if form == "factored" else [logprobs, entropy]
+            results += [output.detach() for output in outputs]
+            if form != "none":
+                results += torch.autograd.grad(torch.stack(outputs).sum(), hidden)
+        return results
+
+    def divergences(self, *, exact: bool = False) -> list[Tensor]:
+        results: list[Tensor] = []
+        for beta in (0.0, 0.3, 1.0):
+            hidden = self.hidden.detach().requires_grad_()
+            if exact:
+                values = divergence(self.logits(hidden), self.logits(self.taught), beta)[0]
+                loss = values.sum()
+            else:
+                loss, values, _ = self.distilled(hidden, self.weight, beta, normalizer=1)
+            results += [values.detach(), *torch.autograd.grad(loss, hidden)]
+        return results
+
+    def distilled(self, hidden: Tensor, weight: Tensor, beta: float = 0.5, **more: Any) -> Any:
+        more |= self.options | {f"teacher_{name}": value for name, value in self.options.items()}
+        return distill_loss(hidden, weight, self.taught, self.weight, None, beta=beta, **more)
+
+    def supervised(self, hidden: Tensor, weight: Tensor) -> Any:
+        return sft_loss(hidden, weight, self.targets, None, **self.options)
+
+    def keeps_to_its_block(self, route: Route) -> bool:
+        """Whether scoring fills the block, and writes no row around it."""
+        inputs = Inputs(self.hidden, self.weight, self.bias)
+        given = ("auto", inputs, self.hidden.dtype, self.transform)
+        if route.divergence:
+            kernel = distill.select(*given, Teacher(inputs, self.transform), 0.5)
+        else:
+            kernel = head.select(*given, None, None)
+        count, columns = len(self.hidden), kernel.columns
+        whole, block = _guarded(count, columns + -columns % 64, self.hidden[:0].to(kernel.dtype))
+        rows, form = Rows(slice(0, count), self.targets, False), kernel.can_factor
+        chunk = kernel.score(
+            rows, block[:, :columns], "factored" if form else "logits", again=False
+        )
+        guards = torch.cat([whole[:_GUARD], whole[-_GUARD:]])
+        return bool(guards.isnan().all() and chunk.block.isfinite().all())
+
+
+def objection(device: torch.device, shape_values: Any, route_values: Any) -> str | None:
+    """Why the route must not be used, or None. It may err twice as much as the untuned one."""
+    shape, route = Shape(*shape_values), Route.parse(*route_values)
+    data = _Head(device, shape, CHECKED_ROWS)
+    data.hidden[:_EXTREME] *= 30
+    results = data.divergences if route.divergence else data.scores
+    routes.pin(shape, None)
+    exact, untuned = results(exact=True), results()
+    routes.pin(shape, route)
+    ours = results()
+    for truth, theirs, found in zip(exact, untuned, ours, strict=True):
+        for rows in (slice(_EXTREME), slice(_EXTREME, None)):
+            error, allowed = ((t[rows].float() - truth[rows]).abs().max() for t in (found, theirs))
+            if not error <= 2 * allowed + 1e-4 * (1 + truth[rows].abs().max()):
+                return f"it is wrong: its error is {error:.2g}, and the untuned one {allowed:.2g}"
+    if not all(all(map(torch.equal, ours, results())) for _ in range(2)):
+        return "its results change from call to call"
+    return (
+        None if data.keeps_to_its_block(route) else "it writes outside its block, or leaves a gap"
+    )
+
+
+def _step(
+    shape: Shape, route: Route | None, loss: Callable[..., Any], leaves: list[Tensor]
+) -> tuple[float, list[Tensor]]:
+    """The seconds of one forward and backward, with its per-token results and dX."""
+    routes.pin(shape, route)
+    start = time.perf_counter()
+    value, per_token, _ = loss(*leaves)
+    hidden_grad = torch.autograd.grad(value, leaves)[0]
+    if hidden_grad.is_cuda:
+        torch.cuda.synchronize(hidden_grad.device)
+    return time.perf_counter() - start, [per_token.float(), hidden_grad.float()]
+
+
+def timings(device: torch.device, shape_values: Any, route_values: Any) -> list[float | None]:
+    """How many times faster than untuned a whole call is on each route; None if it disagrees."""
+    shape = Shape(*shape_values)
+    data = _Head(device, shape, TIMED_ROWS)
+    leaves = [tensor.detach().requires_grad_() for tensor in (data.hidden, data.weight)]
+    speedups: list[float | None] = []
+    for route in (Route.parse(*values) for values in route_values):
+        loss = data.distilled if route.divergence else data.supervised
+        untuned, tried = (partial(_step, shape, each, loss, leaves) for each in (None, route))
+        # The first calls also warm up.
+        pairs = zip(untuned()[1], tried()[1], strict=True)
+        agrees = all((a - b).norm() <= 0.03 * a.norm() for a, b in pairs)
+        speedups.append(median(untuned()[0] / tried()[0] for _ in range(5)) if agrees else None)
+    return speedups
