@@ -20,7 +20,11 @@ class GreedyLLM:
 
     def __init__(self, folder, **options):
         self.llm_engine, self.model, self.options = self, tiny.model(), options
-        self.requests, self.asleep, self.calls = {}, set(), []
+        self.engine_core, self.requests, self.asleep, self.calls = self, {}, set(), []
+
+    def shutdown(self):
+        self.calls.append("shutdown")
+        torch.distributed.destroy_process_group()
 
     def sleep(self, level):
         assert not self.requests
@@ -99,6 +103,16 @@ def test_under_lora_the_base_is_sent_once_and_kept(stand_in):
     policy.model.lm_head.requires_grad_()
     with pytest.raises(InputError, match="plain LoRA"):
         vllm.VLLM(policy)
+
+
+def test_closing_it_shuts_vllm_down_and_keeps_the_ranks_group(stand_in):
+    distributed = torch.distributed
+    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+    try:
+        (sampler := vllm.VLLM(tiny.policy())).close()
+        assert sampler.llm.calls == ["shutdown"] and distributed.is_initialized()
+    finally:
+        distributed.destroy_process_group()
 
 
 def test_without_the_library_the_error_names_the_extra(monkeypatch):

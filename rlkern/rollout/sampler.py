@@ -68,7 +68,10 @@ class Source(Protocol):
 
 
 class Sampler(Protocol):
-    """Turns requests into completions, in one running batch that rows join and leave."""
+    """Turns requests into completions, in one running batch that rows join and leave.
+
+    If it also has a `close`, the trainer calls that when it is done with it.
+    """
 
     path: str  # one line: which engine this is, and the reason for any fallback
     exact: bool  # false if the loss must correct for the sampler, by importance weights

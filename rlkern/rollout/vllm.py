@@ -4,12 +4,14 @@ import copy
 import json
 import os
 import tempfile
+import weakref
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from safetensors.torch import save_file
@@ -29,7 +31,7 @@ _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # that vLLM can be built for
 def _import_vllm() -> Any:
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # weights are handed over in this process
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
-    os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")  # it warns at every sync
     try:
         import vllm
         import vllm.exceptions
@@ -85,11 +87,23 @@ def _repack_head(model: Any) -> None:
             module.quant_method.process_weights_after_loading(module)
 
 
+def _shut_down(llm: Any, borrowed_group: bool) -> None:
+    """Left to itself, vLLM would destroy the ranks' process group at some garbage collection."""
+    destroy = torch.distributed.destroy_process_group
+
+    def destroy_if_its_own(group: Any = None) -> None:
+        if torch.distributed.is_initialized() and not (group is None and borrowed_group):
+            destroy(group)
+
+    with mock.patch.object(torch.distributed, "destroy_process_group", destroy_if_its_own):
+        llm.llm_engine.engine_core.shutdown()
+
+
 class VLLM:
     """Tokens in and out of vLLM, with the policy's weights synced for each round.
 
     A sync can fail in silence, so each is followed by a check against the policy's own forward
-    pass. `options` go to `vllm.LLM`.
+    pass. `options` go to `vllm.LLM`, and `close()` shuts it down.
     """
 
     exact = False
@@ -112,10 +126,12 @@ class VLLM:
             "max_model_len": -1,  # as much as fits
             "max_num_seqs": rows or _ROWS,
         }
-        if torch.distributed.is_initialized() and "LOCAL_RANK" in os.environ:
+        has_group = torch.distributed.is_initialized()
+        if has_group and "LOCAL_RANK" in os.environ:
             defaults["distributed_executor_backend"] = "external_launcher"
         options = defaults | _lora_options(policy) | _device_options(policy) | options
         self.llm = self.vllm.LLM(self._folder.name, **options)
+        self.close = weakref.finalize(self, _shut_down, self.llm, has_group)
         self.rows, self._sleeps = options["max_num_seqs"], options.get("enable_sleep_mode", False)
         self.path = f"vLLM {self.vllm.__version__}, in process"
         self._sleep()

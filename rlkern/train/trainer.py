@@ -196,7 +196,8 @@ class Trainer:
             if in_step:
                 self.policy.close()
             del self.policy
-            vars(self).pop("sampler", None)
+            if close := getattr(vars(self).pop("sampler", None), "close", None):
+                close()
 
     @cached_property
     def sampler(self) -> Sampler:
