@@ -1,18 +1,24 @@
 """`rlkern.patch`: rlkern's head, packed forward pass and sampler inside a TRL trainer."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
+import torch
 from accelerate.utils import gather_object
 
-from rlkern.integrations.trl import packing
+from rlkern import tuner
+from rlkern.integrations.trl import distillation, packing
 from rlkern.integrations.trl.grouping import Grouper
 from rlkern.integrations.trl.handle import Patch
 from rlkern.integrations.trl.sampling import SAMPLER, TurnSampler
 from rlkern.integrations.trl.scoring import Scorer
-from rlkern.integrations.trl.seams import ONLINE, SUMMARIES, moved, trl_class
+from rlkern.integrations.trl.seams import DISTILLATION, ONLINE, SUMMARIES, moved, trl_class
 from rlkern.integrations.trl.shaping import shaped_rewards
+from rlkern.kernels.tensors import autocast_dtype
 from rlkern.models.forward import PackedModel
+from rlkern.models.lm_head import plain_linears
+from rlkern.models.scores import head_transform
 from rlkern.options import InputError
 
 HEAD, PACKING, COMPILED = "fused head", "packing", "compiled layers"
@@ -34,12 +40,16 @@ class _Speedups:
         pack: bool,
         sample: bool,
         compile: bool | None,
+        tune: bool,
     ) -> None:
         self.trainer, self.handle, self.scorers = trainer, handle, scorers
-        self.pack, self.compile = pack, compile
+        self.pack, self.compile, self.tune = pack, compile, tune
+        distils = kind.__name__ == DISTILLATION
+        self.unpackable = distillation.install(trainer, handle, scorers) if distils else None
         self.online, self._printed, self._stale = kind.__name__ in ONLINE, "", True
         self.grouper = Grouper(trainer, kind, handle) if self.online and pack else None
         self.sampler = None
+        self.online |= distils
         if self.online and sample:
             self.sampler = TurnSampler(trainer, kind, handle, self._report)
         handle.wrap(trainer, "train", self._train)
@@ -74,10 +84,13 @@ class _Speedups:
             if not unfit and (running or not trainer.is_fsdp_enabled):
                 if not policy.fuses(policy.model, policy.root, device):
                     off[HEAD] = "the model's head is more than a linear layer"
+                elif running:
+                    self._tune(device)
                 if self.pack or self.sampler:
                     forms = [packing.probe(x, device, trained=x is policy) for x in self.scorers]
             # The policy and its reference go the same way, and so do all ranks.
             reasons = [form for form in forms if isinstance(form, str)]
+            reasons += [self.unpackable] if self.unpackable else []
             if getattr(trainer, "padding_free", False):
                 reasons.append("padding_free batches are packed already")
             reasons = gather_object(reasons) if running else reasons
@@ -99,6 +112,18 @@ class _Speedups:
             off[SAMPLER] = "sample=False"
         self.handle.off, self._stale, self._trains = off, not running, batches is not None
         self._report()
+
+    def _tune(self, device: torch.device) -> None:
+        policy = self.scorers[0]
+        # Summaries need logits, which rules out the fused matmul.
+        if policy.backend != "auto" or policy.summaries:
+            return
+        ids = torch.ones(1, 2, dtype=torch.long, device=device)
+        probe = partial(policy.root, input_ids=ids, use_cache=False)
+        if transform := head_transform(policy.model, probe, policy.float32):
+            linear = plain_linears(policy.model.get_output_embeddings(), cast_only=True)[0]
+            dtype = torch.float32 if policy.float32 else autocast_dtype(linear.weight)
+            tuner.start(device, tuner.shape_of(linear, dtype, transform[1]), enabled=self.tune)
 
     def _compile(self, batches: Sequence[Any]) -> dict[str, str | None]:
         trainer, (policy, *references) = self.trainer, [x.packed for x in self.scorers]
@@ -126,16 +151,18 @@ def patch(
     pack: bool = True,
     sample: bool = True,
     compile: bool | None = None,
+    tune: bool = True,
     t2t: bool | Mapping[str, Any] = False,
     memory_budget: int | None = None,
     backend: str = "auto",
 ) -> Patch:
-    """Speeds up a TRL GRPO, RLOO, DPO, KTO or SFT trainer. Its losses and metrics stay TRL's.
+    """Speeds up a TRL GRPO, RLOO, DPO, KTO, SFT or distillation trainer, and keeps its results.
 
     With `pack`, the models run no padding and a shared prompt once. Their layers are compiled if
     the run is long enough to repay it, unless `compile` says which. With `sample`, rlkern's engine
     draws what `generate` would, from the same distribution. Whatever cannot be shown to give the
-    same result stays off, and the one line that is printed says why.
+    same result stays off, and the one line that is printed says why. With `tune`, a GPU's head
+    kernels are chosen as the run starts, which takes under a minute once for each machine and head.
 
     With `t2t`, a GRPOTrainer's first reward, which must be 0, 1 or None, gets T2T's length
     shaping. A mapping sets `alpha`, `min_length` or `reward` (another reward's index or name).
@@ -159,6 +186,8 @@ def patch(
     summaries: tuple[str, ...] = SUMMARIES[kind.__name__]
     summaries += ("log_sum_sq_probs",) * getattr(trainer, "use_weighting", False)
     scorers = [Scorer(trainer.model, summaries or None, entropy=True, **options)]
+    if kind.__name__ == DISTILLATION:
+        scorers = distillation.backbones(trainer, **options)
     if (reference := getattr(trainer, "ref_model", None)) is not None:
         scorers.append(Scorer(reference, () if summaries else None, entropy=False, **options))
     handle = Patch()
@@ -168,7 +197,9 @@ def patch(
                 handle.replace(trainer, name, method)
         for scorer in scorers:
             scorer.install(handle)
-        _Speedups(trainer, kind, handle, scorers, pack=pack, sample=sample, compile=compile)
+        _Speedups(
+            trainer, kind, handle, scorers, pack=pack, sample=sample, compile=compile, tune=tune
+        )
     except BaseException:
         handle.undo()
         raise

@@ -1,4 +1,4 @@
-"""Samples with rlkern's engine where GRPOTrainer and RLOOTrainer would call `generate`."""
+"""Samples with rlkern's engine where a TRL trainer would call `generate`."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -90,7 +90,7 @@ class TurnSampler:
         trainer = self.trainer
         if trainer.use_vllm:
             return "use_vllm is set"
-        if trainer.use_transformers_continuous_batching:
+        if getattr(trainer, "use_transformers_continuous_batching", False):
             return "use_transformers_continuous_batching is set"
         if trainer.is_fsdp_enabled:
             return "under FSDP each rank would need a whole copy of the weights"
@@ -124,7 +124,8 @@ class TurnSampler:
 
     def _generate(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         trainer = self.trainer
-        self._in_tool_loop = bool(getattr(trainer, "tools", None)) and not trainer.rollout_func
+        tools, rollout = (getattr(trainer, name, None) for name in ("tools", "rollout_func"))
+        self._in_tool_loop = bool(tools) and not rollout
         try:
             return stock(*args, **kwargs)
         finally:

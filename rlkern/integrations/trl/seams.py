@@ -15,8 +15,10 @@ SUMMARIES = {
     "DPOTrainer": ("mean_logits", "is_top1"),
     "KTOTrainer": ("mean_logits",),
     "SFTTrainer": ("is_top1",),
+    "DistillationTrainer": (),
 }
 ONLINE = ("GRPOTrainer", "RLOOTrainer")
+DISTILLATION = "DistillationTrainer"  # it samples too, but does not call the fused head
 _FIELDS = {
     *("log_probs", "entropy", "mean_logits", "is_top1"),
     *("log_sum_sq_probs", "label_mask", "aux_loss"),
@@ -44,6 +46,8 @@ def trl_class(trainer: Any) -> type:
         raise TypeError(
             f"trainer must be one of {', '.join(SUMMARIES)}, not {type(trainer).__name__}"
         )
+    if kind.__name__ == DISTILLATION:
+        return kind
     output, add = (
         getattr(trl_utils(), name, None) for name in ("FusedCausalLMOutput", "add_fused_lm_head")
     )
