@@ -5,7 +5,7 @@ from functools import lru_cache
 import pytest
 import torch
 
-from rlkern.cli.bench.cases import Case, Data
+from rlkern.cli.bench.cases import LOSSES, Case, Data
 from rlkern.cli.bench.measure import peak_bytes, synchronized
 from rlkern.cli.bench.providers import PROVIDERS, UnsupportedError
 
@@ -23,7 +23,7 @@ SHAPES = (
 CASES = [
     Case(tokens, hidden, vocab, loss, dtype, frozen=frozen)
     for tokens, hidden, vocab, dtype in SHAPES
-    for loss, frozen in (("grpo", False), ("grpo", True), ("dpo", False))
+    for loss, frozen in (("grpo", True), *((loss, False) for loss in LOSSES))
 ]
 
 

@@ -4,7 +4,7 @@ import json
 from dataclasses import asdict, dataclass, fields
 from typing import Any
 
-from rlkern.cli.bench.cases import Case
+from rlkern.cli.bench.cases import LOSSES, Case
 from rlkern.cli.bench.measure import machine, run_case
 from rlkern.cli.bench.providers import BACKEND_PROVIDERS, PROVIDERS
 from rlkern.kernels import resolve_device
@@ -20,7 +20,7 @@ class Config:
     hidden: int | None = option(None, "H; without it, the model's or 576")
     vocab: int | None = option(None, "V; without it, the model's or 49152")
     softcap: float | None = option(None, "without it, the model's or none")
-    loss: str = option("grpo", "grpo or dpo")
+    loss: str = option("grpo", ", ".join(LOSSES))
     dtype: str | None = option(None, "without it, bfloat16 on a GPU and float32 on a CPU")
     frozen: bool = option(False, "the head needs no gradient, as under LoRA")
     masked: float = option(0.0, "the share of tokens that are prompt or padding")
@@ -37,14 +37,16 @@ class Config:
                 check_count(name, getattr(self, name))
         for name in ("masked", "zero_advantage"):
             check_number(name, getattr(self, name), at_least=0, below=1)
-        check_choice("loss", self.loss, ("grpo", "dpo"))
+        check_choice("loss", self.loss, LOSSES)
         check_choice("dtype", self.dtype or "float32", ("float32", "bfloat16", "float16"))
         for name in self.providers.split(","):
             check_choice("providers", name, PROVIDERS | BACKEND_PROVIDERS)
         if self.softcap is not None:
             check_number("softcap", self.softcap, above=0)
-        if self.zero_advantage and self.loss == "dpo":
+        if self.zero_advantage and self.loss != "grpo":
             raise InputError("--zero-advantage applies only to --loss grpo")
+        if self.support and self.loss not in ("grpo", "dpo", "sft"):
+            raise InputError("--support applies only to --loss grpo, dpo and sft")
 
 
 def model_head(name: str) -> dict[str, Any]:
