@@ -41,7 +41,7 @@ def main(config: Config) -> None:
     for name, verdict in report.verdicts.items():
         print(f"{name:46}{verdict}")
     if not report.complete:
-        raise RunError("nothing could be timed; the earlier choice, if there is one, stays")
+        raise RunError("tuning could not finish; the earlier choice, if there is one, stays")
     if routes.cached(device, shape) != report.route:
         raise RunError(f"{routes.cache_folder(device)} cannot be written; set XDG_CACHE_HOME")
     print(f"{shape}: {report.route}")

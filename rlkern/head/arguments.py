@@ -40,16 +40,17 @@ class Arguments(NamedTuple):
     skip_dead: bool = False  # whether `scored` leaves out rows that `mask` and `targets` keep
     shard: Shard | None = None
     summaries: tuple[str, ...] | None = None  # more per-token outputs, as `head.select` takes them
+    num_tokens: int | None = None  # how many are scored, if the caller knows
     kernel: Callable[[Inputs], HeadKernel] | None = None  # for a loss on whole rows of logits
 
 
 def _default_budget(weight: Tensor, shard: Shard | None) -> int:
-    """Room for 2,048 rows on a GPU and 1,024 on a CPU. With fewer, updating dW is memory-bound."""
+    """Room for 4,096 16-bit rows on a GPU, which fill it in dX, and for 1,024 on a CPU."""
     columns = shard.widest if shard else weight.shape[0]
     if weight.is_cpu:
         return 1 << 28 if columns < 65000 else 1 << 30
     # A second chunk would bring an fp32 sum of dW, so a first one of that size costs no memory.
-    return max(1 << 30, 4 * (columns + -columns % 64) * weight.shape[1])
+    return max(1 << 30, (columns + -columns % 64) * max(4 * weight.shape[1], 2 * 4096))
 
 
 def check_head(hidden: Tensor, weight: Tensor, bias: Tensor | None, prefix: str = "") -> None:
@@ -103,6 +104,21 @@ def prepare(
     transform = Transform.of(logit_scale, softcap, temperature)
     args = Arguments(targets, mask, scored, transform, dtype, memory_budget, backend, shard=shard)
     return Inputs(hidden.flatten(0, -2), weight, bias), args
+
+
+def with_count(args: Arguments, num_tokens: int | None, support: Tensor | None = None) -> Arguments:
+    """The caller's count of scored tokens, which spares the call its host sync."""
+    if num_tokens is None:
+        return args
+    check_count("num_tokens", num_tokens, at_least=0)
+    if args.unit != "token" or args.skip_dead or args.shard or support is not None:
+        raise InputError(
+            "num_tokens cannot spare the sync of a sequence-level loss, skip_zero_advantage, "
+            "a support or a sharded weight; leave it out"
+        )
+    if num_tokens > args.targets.numel():
+        raise InputError(f"num_tokens is {num_tokens}, but there are {args.targets.numel()} tokens")
+    return args._replace(num_tokens=num_tokens)
 
 
 def checked_normalizer(count: float | Tensor | None, args: Arguments) -> Tensor | None:

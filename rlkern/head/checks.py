@@ -85,7 +85,7 @@ def read_checked(faults: Sequence[Fault], *numbers: Tensor) -> list[int]:
         if raised:
             at = fault.where.nonzero()[0].tolist()
             value = fault.values[tuple(at)].item()
-            raise InputError(f"{fault.name}{at} is {value}, but {fault.rule}")
+            raise InputError(f"{fault.name}{at or ''} is {value}, but {fault.rule}")
     return values[len(faults) :]
 
 

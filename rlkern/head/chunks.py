@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from rlkern.head.arguments import Arguments
-from rlkern.head.checks import can_read, check_unsynced, read_checked, token_faults
+from rlkern.head.checks import Fault, can_read, check_unsynced, read_checked, token_faults
 from rlkern.kernels.head.contract import Rows
 
 UNITS = ("token", "sequence", "pair", "batch")
@@ -55,6 +55,13 @@ def cut_chunks(args: Arguments, vocab: int, capacity: int, *, balance: bool) -> 
     """`capacity` is the most rows in a chunk. Without `balance` the first chunk is full."""
     targets, total = args.targets.reshape(-1), args.targets.numel()
     faults = token_faults(args.targets, args.mask, args.scored, vocab)
+    if (count := args.num_tokens) is not None:
+        actual = args.scored.sum()
+        check_unsynced(
+            [*faults, Fault(actual != count, actual, "the scored count", "must be num_tokens")]
+        )
+        rows = args.scored.reshape(-1).to(torch.uint8).argsort(stable=True, descending=True)[:count]
+        return Layout(rows, targets[rows], count, _cut(count, [], capacity, balance))
     packed = args.mask is None and args.targets.dim() == 1
     if packed and not (can_read(targets) or args.skip_dead or args.shard):
         check_unsynced(faults)

@@ -75,7 +75,11 @@ def with_formula(
     args: Arguments, formula: RowFormula, names: tuple[str, ...], teacher: Teacher | None = None
 ) -> Arguments:
     """`names` are those of the formula's results."""
-    settings = {"dtype": args.dtype, "transform": args.transform, "teacher": teacher}
+    settings: dict[str, Any] = {
+        "dtype": args.dtype,
+        "transform": args.transform,
+        "teacher": teacher,
+    }
     return args._replace(
         kernel=partial(FormulaHead, **settings, output_names=names, formula=formula)
     )

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from rlkern.head.arguments import checked_normalizer, prepare
+from rlkern.head.arguments import checked_normalizer, prepare, with_count
 from rlkern.head.autograd import Metrics
 from rlkern.head.rowwise import no_targets, prepare_teacher, row_mean, uncompiled
 from rlkern.kernels.head import distill
@@ -27,6 +27,7 @@ def distill_loss(
     *,
     beta: float = 1.0,
     normalizer: float | Tensor | None = None,
+    num_tokens: int | None = None,
     teacher_bias: Tensor | None = None,
     teacher_logit_scale: float = 1.0,
     teacher_softcap: float | None = None,
@@ -50,6 +51,7 @@ def distill_loss(
     teacher = prepare_teacher(inputs, args, teacher_hidden, teacher_weight, *teacher_head)
     settings = (args.dtype, args.transform, teacher, float(beta))
     args = args._replace(kernel=lambda detached: distill.select(backend, detached, *settings))
+    args = with_count(args, num_tokens)
     tokens, count = args.scored.sum(), checked_normalizer(normalizer, args)
     some_tokens = tokens.clamp(min=1)
     loss, (divergences, entropy) = row_mean(inputs, args, some_tokens if count is None else count)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from rlkern.head import schedule
-from rlkern.head.arguments import Arguments, checked_normalizer, prepare
+from rlkern.head.arguments import Arguments, checked_normalizer, prepare, with_count
 from rlkern.head.autograd import Metrics
 from rlkern.head.checks import (
     check_tensor,
@@ -106,6 +106,7 @@ def sft_loss(
     mask: Tensor | None,
     *,
     normalizer: float | Tensor | None = None,
+    num_tokens: int | None = None,
     support: Tensor | None = None,
     bias: Tensor | None = None,
     logit_scale: float = 1.0,
@@ -118,7 +119,10 @@ def sft_loss(
     head = (bias, logit_scale, softcap, temperature, memory_budget, backend)
     inputs, args = prepare(hidden, weight, targets, mask, *head)
     batch = SupervisedBatch(args.scored, checked_normalizer(normalizer, args))
-    formula = Formula("supervised", None, batch, backend)
+    formula, args = (
+        Formula("supervised", None, batch, backend),
+        with_count(args, num_tokens, support),
+    )
     return LossOutput(*schedule.loss(formula, inputs, args, support))
 
 
@@ -145,6 +149,7 @@ def grpo_loss(
     sapo_temperature_pos: float = SAPO_TEMPERATURES[0],
     sapo_temperature_neg: float = SAPO_TEMPERATURES[1],
     skip_zero_advantage: bool = False,
+    num_tokens: int | None = None,
     support: Tensor | None = None,
     bias: Tensor | None = None,
     logit_scale: float = 1.0,
@@ -202,7 +207,7 @@ def grpo_loss(
         count,
     )
     formula = Formula("policy", settings, batch, backend)
-    args = args._replace(entropy_grad=entropy_coef != 0)
+    args = with_count(args, num_tokens, support)._replace(entropy_grad=entropy_coef != 0)
     return LossOutput(*schedule.loss(formula, inputs, args, support))
 
 

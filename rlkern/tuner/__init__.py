@@ -28,7 +28,7 @@ Record = dict[str, Any]  # a route, and the machine on which it holds, as JSON
 class Report(NamedTuple):
     route: Route
     verdicts: dict[str, str]  # by candidate: its time, or why it is out
-    complete: bool  # whether the timing ran, so that the result is worth keeping
+    complete: bool  # whether the timing ran and memory sufficed, so that it is worth keeping
 
 
 def shape_of(linear: Any, dtype: torch.dtype, softcap: float | None) -> Shape:
@@ -77,7 +77,8 @@ def measure(
     except trials.TrialError as error:
         return Report(untuned, verdicts | {"timing": str(error)}, False)
     speedups = dict(zip(passed, ratios, strict=True))
-    return Report(_fastest(untuned, speedups), verdicts | _described(speedups), True)
+    crowded = any("out of memory" in reason for reason in verdicts.values())
+    return Report(_fastest(untuned, speedups), verdicts | _described(speedups), not crowded)
 
 
 def _fastest(untuned: Route, speedups: Mapping[Route, float | None]) -> Route:
@@ -108,7 +109,7 @@ def _decided(device: torch.device, shape: Shape) -> Route | None:
     if not report.complete:
         reasons = "; ".join(sorted(set(report.verdicts.values())))
         warnings.warn(
-            f"rlkern could not tune the head, and goes on untuned: {reasons}", stacklevel=1
+            f"rlkern could not finish tuning, and uses {report.route}: {reasons}", stacklevel=1
         )
     return report.route
 

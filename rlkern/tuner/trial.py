@@ -1,5 +1,6 @@
 """What the tuner runs in its child processes. Shapes and routes arrive as JSON."""
 
+import os
 import time
 from collections.abc import Callable
 from functools import partial
@@ -8,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from rlkern.kernels import head
 from rlkern.kernels.head import distill, routes
@@ -34,6 +36,7 @@ class _Head:
     """Seeded inputs at the real width and vocabulary. Logits have a standard deviation of 3."""
 
     def __init__(self, device: torch.device, shape: Shape, rows: int) -> None:
+        os.environ.pop("RLKERN_ROUTES", None)  # it would override the route on trial
         torch.manual_seed(0)
         like = torch.empty(0, device=device, dtype=getattr(torch, shape.dtype))
         self.hidden = _guarded(rows, shape.hidden, like)[1].normal_()
@@ -50,9 +53,10 @@ class _Head:
 
     def logits(self, hidden: Tensor) -> Tensor:
         """In fp32, with no rounding."""
-        logits = torch.cat(
-            [hidden.float() @ block.float().T for block in self.weight.split(8192)], 1
-        )
+        # Recomputed in backward, or every child would hold an fp32 copy of the head.
+        project = partial(checkpoint, lambda x, w: x @ w.float().T, use_reentrant=False)
+        wide = hidden.float()
+        logits = torch.cat([project(wide, block) for block in self.weight.split(8192)], 1)
         return self.transform.apply(logits if self.bias is None else logits + self.bias)
 
     def scores(self, *, exact: bool = False) -> list[Tensor]:

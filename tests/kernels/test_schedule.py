@@ -209,3 +209,28 @@ def test_values_are_read_on_the_host_once(monkeypatch, name):
         ).loss.backward()
     assert len(reads) == 1
     assert not {"_local_scalar_dense", "nonzero", "masked_select", "equal"} & set(watch.names)
+
+
+@pytest.mark.parametrize("loss", ["sft", "grpo", "distill"])
+def test_a_caller_that_gives_its_count_has_no_sync(loss, monkeypatch):
+    hidden, weight, targets, mask = batch()
+    given = {
+        "sft": (targets, mask),
+        "grpo": (targets, mask, torch.tensor([1.0, 0, -2, 3])),
+        "distill": (-hidden, weight, mask),
+    }[loss]
+
+    def run(**count):
+        function = getattr(rlkern, f"{loss}_loss")
+        out = function(hidden, weight, *given, memory_budget=budget(7, weight), **count)
+        return [out[1], *with_grads(out.loss, [hidden, weight])]
+
+    expected, count = run(), int(mask.sum())
+    with pytest.raises(ValueError, match=f"count is {count}, but must be num_tokens"):
+        run(num_tokens=count - 1)
+    monkeypatch.setattr("rlkern.head.checks.can_read", lambda tensor: False)
+    with monkeypatch.context() as patch:
+        for reader in ("tolist", "item", "__bool__", "__int__"):
+            patch.setattr(torch.Tensor, reader, None)
+        found = run(num_tokens=count)
+    torch.testing.assert_close(found, expected)

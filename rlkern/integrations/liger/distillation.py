@@ -148,8 +148,8 @@ class LigerFusedLinearJSDLoss(_HardAndSoft):
         return divergence(logits, teacher_logits, self.beta)[0]
 
     def _soft_alone(self, mask: Tensor, *models: Any, **biases: Any) -> Tensor:
-        settings = {"beta": self.beta, "temperature": self.temperature}
-        return distill_loss(*models, mask=mask, **settings, **biases).loss  # type: ignore[misc]
+        options = biases | {"mask": mask, "beta": self.beta, "temperature": self.temperature}
+        return distill_loss(*models, **options).loss
 
 
 class LigerFusedLinearCosineSimilarityLoss(_HardAndSoft):
