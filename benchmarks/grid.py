@@ -30,6 +30,9 @@ def gpu_cases() -> Iterator[tuple[Case, list[str]]]:
     yield Case(8192, 4096, 151936, zero_advantage=0.5), quick
     yield Case(8192, 4096, 151936, support=64), quick
     yield Case(5000, 1600, 50257), quick
+    for hidden in (4096, 1024):
+        yield Case(8192, hidden, 151936, "distill"), [*quick, "rlkern:triton", "liger"]
+        yield Case(8192, hidden, 151936, "sft"), [*OURS, "liger"]
     yield Case(8192, 4096, 151936), OURS + PEERS
     yield Case(8192, 4096, 151936, "dpo", masked=0.5), OURS + PEERS
     yield Case(8192, 1024, 151936), OURS + PEERS

@@ -4,6 +4,9 @@ import pytest
 import torch
 
 import rlkern
+from rlkern import tuner
+from rlkern.kernels import resolve_device
+from rlkern.kernels.head.routes import Shape
 from tests import oracle
 from tests.oracle import batch, doubles, error
 
@@ -102,3 +105,13 @@ def test_small_case(backend):
     for options in ({"temperature": 0.05}, {"entropy_coef": 0.1}, {"support": support}):
         assert all(tensor.isfinite().all() for tensor in step(*inputs, backend=backend, **options))
     assert rlkern.dpo_loss(*inputs, backend=backend).loss.isfinite()
+
+
+def test_the_tuner_finds_no_kernel_wrong():
+    """A tile may still be out for its shared memory, or for taking too long to compile."""
+    device, shape = resolve_device(), Shape(1024, 50257)
+    report = tuner.measure(device, shape, tuner.candidates(device, shape))
+    assert report.complete, report
+    assert all("as fast" in text or "its trial" in text for text in report.verdicts.values()), (
+        report
+    )
