@@ -157,9 +157,9 @@ struct Row {
 
   RLKERN_INLINE Stats finish(const Sums& sums, float level, float shift, float& rest) const {
     rest = Team::sum(sums.rest);
-    const float gap = (level - shift) * outer, own = expf(gap), total = rest + own;
+    const float gap = (level - shift) * outer, at_target = expf(gap), total = rest + at_target;
     const float log_total = gap == 0.f ? log1pf(rest) : logf(total);
-    const float mean = (Team::sum(sums.weighted) * kLn2 + (own > 0.f ? own * gap : 0.f)) / total;
+    const float mean = (Team::sum(sums.weighted) * kLn2 + (at_target > 0.f ? at_target * gap : 0.f)) / total;
     const float entropy = log_total - mean;
     return {gap - log_total, entropy < 0.f ? 0.f : entropy, shift, total, mean};
   }
@@ -183,9 +183,9 @@ struct Row {
     }
     Stats stats = finish(sums, level, shift, rest);
     if constexpr (kStore) {
-      const float own = -rest * slope, rounded = Team::template rounded<T>(own);
-      if (Team::leads()) Team::put(out + target, own);
-      if (own < -1e-30f) stats.total *= rounded / own;
+      const float at_target = -rest * slope, rounded = Team::template rounded<T>(at_target);
+      if (Team::leads()) Team::put(out + target, at_target);
+      if (at_target < -1e-30f) stats.total *= rounded / at_target;
     } else if (stats.mean > 64.f * stats.entropy) {
       // The entropy is a small difference of large terms. About the log-sum-exp it is not.
       const float logprob = stats.logprob;
@@ -206,7 +206,7 @@ struct Row {
     Vec level = splat(picked);
     const float slope = Team::lane(cap(level));
     const float gap = Team::lane(bits(level, stats.shift)) * kLn2;
-    const float own =
+    const float at_target =
         slope * (-g * expm1f(stats.logprob) - h * expf(stats.logprob) * (gap - stats.mean));
 
     for (int at = Team::first(); at < vocab; at += Team::step()) {
@@ -217,7 +217,7 @@ struct Row {
         const Vec slopes = cap(pack[i]), d = bits(pack[i], stats.shift);
         pack[i] = Team::exp2(d) * (constant + linear * d) * slopes;
       }
-      if (is_edge(at)) blank(pack, at, own);
+      if (is_edge(at)) blank(pack, at, at_target);
       Team::store(pack, out + at, vocab - at);
     }
   }

@@ -162,3 +162,37 @@ def test_an_id_outside_the_vocabulary_is_named():
     hidden, weight, *_ = batch(1, 2)
     with pytest.raises(ValueError, match=r"ids\[0, 1, 0\] is 131"):
         rlkern.linear_logprobs_at(hidden, weight, torch.tensor([[[1], [131]]]))
+
+
+@pytest.mark.parametrize("lanes", [4, 8, 16])
+def test_each_vector_width_and_the_smallest_sizes(lanes, monkeypatch):
+    module = pytest.importorskip("rlkern._cpu")
+    if lanes > module.lanes:
+        pytest.skip("this CPU has no such vectors")
+    monkeypatch.setattr(module, "lanes", lanes)
+    for tokens, vocab in [(0, 5), (3, 1), (3, 2), (2, 150_001)]:
+        hidden, taught = torch.randn(2, tokens, 4)
+        weight = torch.randn(vocab, 4) * 2
+        exact = doubles(hidden)
+        out = rlkern.distill_loss(hidden.requires_grad_(), weight, taught, weight, None, beta=0.9)
+        both = (logits(states, weight.double()) for states in (*exact, taught.double()))
+        truth = exact_divergences(*both, 0.9).sum() / max(tokens, 1)
+        torch.testing.assert_close(
+            with_grads(out.loss, [hidden]),
+            with_grads(truth, exact),
+            atol=1e-5,
+            rtol=1e-5,
+            check_dtype=False,
+        )
+
+
+def test_a_second_backward_and_autocast():
+    hidden, weight, _, mask = batch()
+    leaves, teacher = [hidden, weight], (-hidden.bfloat16(), weight.bfloat16())
+    with torch.autocast("cpu", torch.bfloat16):
+        loss = rlkern.distill_loss(*leaves, *teacher, mask, memory_budget=budget(9, weight)).loss
+    first, second = (torch.autograd.grad(loss, leaves, retain_graph=True) for _ in range(2))
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    exact = doubles(*leaves)
+    truth = exact_divergences(logits(*exact), logits(*doubles(*teacher)), 1)[mask].mean()
+    oracle.assert_near(first, torch.autograd.grad(truth, exact), 2**-5)

@@ -109,8 +109,8 @@ class _HardAndSoft(nn.Module):
         hard = cross_entropy(slab.logits, slab.targets, reduction="none")
         return self.weight_hard_loss * hard + self.weight_soft_loss * soft, soft, hard
 
-    def _soft_alone(self, mask: Tensor, *models: Tensor, **biases: Tensor | None) -> Tensor | None:
-        """The mean soft loss, where a kernel has it."""
+    def _soft_alone(self, *tensors: Any, **biases: Any) -> Tensor | None:
+        """The mean soft loss, where a kernel has it. It takes `distill_loss`'s tensors."""
         return None
 
     @uncompiled
@@ -129,7 +129,7 @@ class _HardAndSoft(nn.Module):
         if not (self.weight_hard_loss or self.return_soft_hard_loss):
             models = (student_input, student_weight, teacher_input, teacher_weight)
             soft = self._soft_alone(
-                args.scored, *models, bias=student_bias, teacher_bias=teacher_bias
+                *models, args.scored, bias=student_bias, teacher_bias=teacher_bias
             )
             if soft is not None:
                 return self.weight_soft_loss * soft
@@ -147,9 +147,8 @@ class LigerFusedLinearJSDLoss(_HardAndSoft):
         check_number("beta", self.beta, at_least=0, at_most=1)
         return divergence(logits, teacher_logits, self.beta)[0]
 
-    def _soft_alone(self, mask: Tensor, *models: Any, **biases: Any) -> Tensor:
-        options = biases | {"mask": mask, "beta": self.beta, "temperature": self.temperature}
-        return distill_loss(*models, **options).loss
+    def _soft_alone(self, *tensors: Any, **biases: Any) -> Tensor:
+        return distill_loss(*tensors, beta=self.beta, temperature=self.temperature, **biases).loss
 
 
 class LigerFusedLinearCosineSimilarityLoss(_HardAndSoft):
