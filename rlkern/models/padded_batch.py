@@ -53,7 +53,8 @@ class BatchPass(NamedTuple):
 
 
 def _plan(model: Any, device: torch.device, root: Any) -> Plan | str:
-    holds_for = device, [type(module) for module in model.modules()]
+    # Liger sets a `forward` on modules that keep their class.
+    holds_for = device, [(type(module), "forward" in vars(module)) for module in model.modules()]
     if model not in _PLANS or _PLANS[model][0] != holds_for:
         found = probe_packing(model, device, root)
         _PLANS[model] = holds_for, found if isinstance(found, str) else found.plan

@@ -116,6 +116,7 @@ def test_a_change_of_adapter_reaches_the_engine(model, tmp_path):
         ({"repetition_penalty": 1.2}, {}, "repetition_penalty=1.2"),
         ({"generation_kwargs": {"min_new_tokens": 3}}, {}, "min_new_tokens=3"),
         ({"generation_kwargs": {"eos_token_id": 5}}, {}, "stop at other tokens"),
+        ({"generation_kwargs": {"guidance_scale": 0}}, {}, "guidance_scale=0"),
         ({}, {"no_repeat_ngram_size": 2}, "no_repeat_ngram_size=2"),
     ],
 )

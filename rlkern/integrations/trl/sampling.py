@@ -47,7 +47,8 @@ def generation_of(trainer: Any) -> Generation | str:
     config, _ = model._prepare_generation_config(trainer.generation_config)
     defaults = config._get_default_generation_params()
     for name, value in vars(config).items():
-        if name in _HONOURED | _HARMLESS or value is None or value == defaults.get(name, False):
+        unset = value is None or value is False or (name in defaults and value == defaults[name])
+        if unset or name in _HONOURED | _HARMLESS:
             continue
         if not (name == "cache_implementation" and value in _EXACT_CACHES):
             return f"it has no {name}={value!r}"
