@@ -18,9 +18,12 @@ test: $(VENV)/.dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
 
 # verl pins an older transformers, so it gets an environment of its own.
-test-verl:
+$(VENV)-verl/.libraries: constraints/verl.txt
 	$(PYTHON) -m venv $(VENV)-verl
 	$(VENV)-verl/bin/python $(INSTALL) constraints/verl.txt --no-compile $(BUILD) $(VERL)
+	touch $@
+
+test-verl: $(VENV)-verl/.libraries
 	RLKERN_CUDA=0 $(VENV)-verl/bin/python -m pip install --no-build-isolation --no-deps .
 	$(VENV)-verl/bin/python -c 'import verl'
 	$(VENV)-verl/bin/pytest tests/verl

@@ -3,6 +3,7 @@
 python -m benchmarks.precision
 """
 
+from itertools import product
 from unittest.mock import patch
 
 import torch

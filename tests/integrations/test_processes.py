@@ -15,11 +15,11 @@ def test_distributed_layouts_match_one_process():
 
 @pytest.mark.parametrize(
     "path",
-    sorted(set(ROOT.glob("examples/*.py")) - {ROOT / "examples/verl_step.py"}),
+    sorted(p for p in ROOT.glob("examples/*.py") if p.stem not in ("calculator", "verl_step")),
     ids=lambda path: path.name,
 )
 def test_examples_run(path, tmp_path, monkeypatch, capsys):
-    """tests/verl runs verl's example."""
+    """tests/verl runs verl's example, and tests/trainer the calculator."""
     model = tiny.saved(tmp_path)
     if path.name == "fsdp2.py":
         assert on_two_ranks(path, model).count("loss") == 4
