@@ -5,8 +5,9 @@ from functools import partial
 import pytest
 import torch
 
-from rlkern.models.policy import Policy, whole
+from rlkern.models.policy import Policy
 from rlkern.models.tuning import Tuning
+from rlkern.models.weights import whole
 from rlkern.rollout.env import Env
 from rlkern.rollout.local import Engine
 from tests import tiny
