@@ -119,3 +119,10 @@ def test_qwen3_4b_with_lora_checkpoints_16k_tokens_on_an_h100():
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     assert 2048 < default_budget(model.requires_grad_(False), 80 << 30) < 16000
     assert repays(model, torch.device("cuda"), 10**7)
+
+
+def test_an_older_torch_does_not_compile_unasked(monkeypatch):
+    model, device = tiny.model(), torch.device("cpu")
+    for shares in (True, False):
+        monkeypatch.setattr("rlkern.models.compiling.SHARES_GRAPHS", shares)
+        assert repays(model, device, 10**12) == shares

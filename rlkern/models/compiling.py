@@ -27,6 +27,8 @@ _FEWEST_TOKENS = 5  # fewer could be taken for another dimension, such as the 3 
 _MOST_GRAPHS = 32  # one for each kind of layer, in training, in the reference and in the sampler
 # Tokens x layers x hidden size from which a run should save well over the time of compiling.
 _WORTH_COMPILING = {"cuda": 1e11, "cpu": 5e10}
+# torch 2.11 tells patched layers apart by identity, and so compiles each one. 2.14 does not.
+SHARES_GRAPHS = torch.__version__ >= "2.14"
 _running = threading.local()
 
 
@@ -34,7 +36,7 @@ def repays(model: Any, device: torch.device, tokens: int) -> bool:
     """Whether to compile for a run of this many tokens a rank. No clock has a say in it."""
     config = model.config.get_text_config()
     work = tokens * config.num_hidden_layers * config.hidden_size
-    return work >= _WORTH_COMPILING.get(device.type, float("inf"))
+    return SHARES_GRAPHS and work >= _WORTH_COMPILING.get(device.type, float("inf"))
 
 
 @torch.library.custom_op("rlkern::attend", mutates_args=())
