@@ -13,7 +13,7 @@ from rlkern.ops import LossOutput, dpo_loss
 from rlkern.options import option, refuse_unused
 from rlkern.rollout.trajectory import Trajectory
 from rlkern.train.algorithm import Algorithm
-from rlkern.train.batches import Batch, Sample, head_input
+from rlkern.train.batches import Sample, head_input
 from rlkern.train.config import StageConfig, picked
 from rlkern.train.data import Row, read_pair
 from rlkern.train.evaluate import Result
@@ -67,7 +67,6 @@ class DPO(Algorithm[Pair]):
     Config: ClassVar[Any] = DPOConfig
     Sample = Pair
     step_line = {"accuracy": "rewards/accuracies", "margin": "rewards/margins", "loss": "loss"}  # noqa: RUF012
-    samples: list[Pair]
 
     def read(self, row: Row) -> Example:
         asked, *replies = read_pair(row)
@@ -97,10 +96,6 @@ class DPO(Algorithm[Pair]):
 
         kept = folder.kept("references", references, lambda known: used.keys() <= known.keys())
         self.samples = [replace(pair, reference=kept.get(pair.key, ())) for pair in pairs]
-
-    def batch(self, number: int) -> Batch[Pair]:
-        size = min(self.config.prompts_per_step, len(self.samples))
-        return Batch(list(self.trainer.ranks.share(self.items_of(self.samples, size, number))))
 
     def loss(self, samples: Sequence[Pair], normalizer: int) -> LossOutput:
         config, policy = self.config, self.trainer.policy

@@ -7,7 +7,7 @@ from rlkern.ops import LossOutput, sft_loss
 from rlkern.rollout.tools import Tool, with_tools
 from rlkern.rollout.trajectory import Trajectory
 from rlkern.train.algorithm import Algorithm
-from rlkern.train.batches import Batch, Sample, head_input
+from rlkern.train.batches import Sample, head_input
 from rlkern.train.data import Row, Source, read_conversation
 from rlkern.train.evaluate import Result
 from rlkern.train.examples import Example
@@ -20,7 +20,6 @@ class SFT(Algorithm[Sample]):
     """
 
     name = "sft"
-    samples: list[Sample]
 
     def __init__(self, data: Source | None = None, *, tools: Sequence[Tool] = (), **settings: Any):
         super().__init__(data, **settings)
@@ -38,10 +37,6 @@ class SFT(Algorithm[Sample]):
     def prepare(self) -> None:
         self.samples = [Sample((t,), t.length) for t in self.trajectories() if t.length]
         self.steps = self.config.max_steps or self.config.epoch_steps(len(self.samples))
-
-    def batch(self, number: int) -> Batch[Sample]:
-        size = min(self.config.prompts_per_step, len(self.samples))
-        return Batch(list(self.trainer.ranks.share(self.items_of(self.samples, size, number))))
 
     def loss(self, samples: Sequence[Sample], normalizer: int) -> LossOutput:
         inputs = head_input(self.trainer.policy, samples)

@@ -2,15 +2,16 @@
 
 from bisect import bisect_left
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 Tokens = tuple[int, ...]
+_Text = TypeVar("_Text", str, Tokens)
 
 
-def shared_length(a: Tokens, b: Tokens) -> int:
-    """The length of the longest common prefix."""
+def shared_length(a: _Text, b: _Text) -> int:
+    """The length of the longest common prefix of two texts, or of two tuples of tokens."""
     limit = min(len(a), len(b))
     return bisect_left(range(limit), True, key=lambda n: a[: n + 1] != b[: n + 1])
 

@@ -43,6 +43,7 @@ class Algorithm(Generic[S]):
     config: Any
     examples: list[Example]  # to train on
     steps: int  # set by `prepare`
+    samples: list[S]  # set by `prepare` too, unless `batch` makes its own
     update = 0  # which of a batch's `updates` is being made
 
     def __init__(self, data: Source | None = None, *, name: str | None = None, **settings: Any):
@@ -141,8 +142,9 @@ class Algorithm(Generic[S]):
         return 1
 
     def batch(self, number: int) -> Batch[S]:
-        """This rank's part of a batch."""
-        raise NotImplementedError
+        """This rank's part of a batch: by default, the next of `samples`."""
+        size = min(self.config.prompts_per_step, len(self.samples))
+        return Batch(list(self.trainer.ranks.share(self.items_of(self.samples, size, number))))
 
     def loss(self, samples: Sequence[S], normalizer: int) -> LossOutput:
         """A micro-batch's part of the step's loss. `normalizer` sums the step's `count`s."""

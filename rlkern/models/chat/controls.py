@@ -1,7 +1,7 @@
 """The tokens that give a conversation its structure, and text that cannot spell them."""
 
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable
 from functools import lru_cache
 from typing import Any
 
@@ -20,6 +20,7 @@ from rlkern.models.chat.template import (
     turn,
     word,
 )
+from rlkern.models.prefixes import shared_length
 from rlkern.options import InputError
 
 THINK, END_THINK = "<think>", "</think>"
@@ -49,11 +50,6 @@ def _special_spellings(tokenizer: Any, keep: tuple[str, ...]) -> re.Pattern[str]
 def defuse(text: str, tokenizer: Any, keep: Collection[str] = ()) -> str:
     """Puts a space in each special token that `text` spells. For models that do not chat."""
     return _special_spellings(tokenizer, tuple(keep)).sub(r"\g<0> ", text)
-
-
-def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((i for i, (a, b) in pairs if a != b), min(len(first), len(second)))
 
 
 def shared_start(first: str, second: str) -> str:

@@ -8,12 +8,12 @@ import re
 from collections.abc import Sequence
 
 from rlkern.messages import Message
-from rlkern.models.chat.controls import END_THINK, shared_length, shared_start
+from rlkern.models.chat.controls import END_THINK, shared_start
 from rlkern.models.chat.conversation import Conversation
 from rlkern.models.chat.template import KEY, call, turn, word
+from rlkern.models.prefixes import Tokens, shared_length
 from rlkern.options import InputError
 
-Tokens = tuple[int, ...]
 Run = tuple[Tokens, bool]  # tokens, and whether the model wrote them
 
 _UNCLEAR = "the model's chat template does not show where the assistant's turns start and end"
