@@ -8,7 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rlkern.kernels.packed_attention import Layout, Scoring, blocked, flash, selection
+from rlkern.kernels.packed_attention import Layout, Scoring, blocked, blocks, flash, selection
 from rlkern.models.mixers import Attention
 from rlkern.models.packing import pack
 from tests.oracle import Watch
@@ -35,15 +35,19 @@ def dense(q, k, v, sinks, layer):
     st.sampled_from([{}, {"window": 1}, {"window": 4}, {"chunk": 3}]),
     st.sampled_from([None, 0.7]),
     st.booleans(),
+    st.sampled_from([5, 256]),
 )  # fmt: skip
-def test_outputs_and_gradients_match_each_sequence_alone(sequences, reach, softcap, has_sinks):
+def test_outputs_and_gradients_match_each_sequence_alone(
+    sequences, reach, softcap, has_sinks, queries
+):
     layer = Attention(4, 2, 8, 0.4, softcap=softcap, sinks=has_sinks, **reach)
     packing, paths = pack(sequences, CPU, [0] * len(sequences))
     torch.manual_seed(0)
     shapes = [(len(packing.ids), heads, 8) for heads in (4, 2, 2)] + [(4,)]
     *qkv, sinks = inputs = [torch.randn(shape).double().requires_grad_() for shape in shapes]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(blocked, "_QUERIES", 5)
+        patch.setattr(blocks, "_QUERIES", queries)
+        blocks._batches.cache_clear()
         out = packing.mixer(layer).attend(*qkv, sinks if has_sinks else None)
         found = out[np.concatenate(paths)]
         expected = torch.cat([dense(*(x[path] for x in qkv), sinks, layer) for path in paths])
@@ -78,6 +82,25 @@ def test_memory_is_linear_in_length():
         return max(watch.sizes)
 
     assert largest(2048) == 4 * largest(512)
+
+
+def test_short_sequences_share_calls_and_layers_share_masks():
+    lengths = [5 + i % 7 for i in range(64)] + [1000]
+    layout = Layout.of(torch.arange(sum(lengths)), lengths, lengths)
+    q = torch.randn(sum(lengths), 4, 16)
+    batches = blocks.batches(layout, 0, q)
+    assert [len(batch.mask) for batch in batches] == [64, 1, 1, 1, 1]
+    assert len({batch.mask.untyped_storage().data_ptr() for batch in batches}) == 2
+    assert blocks.batches(layout, 0, q.clone()) is batches
+
+
+def test_a_nan_stays_in_its_own_sequence():
+    layout, q = Layout.of(torch.arange(12), [5, 3, 4], [5, 3, 4]), torch.randn(12, 2, 8)
+    q[:5] = torch.nan
+    kernel, sums = blocked.CpuFlash(), torch.zeros(2, *q.shape)
+    out, lse = kernel.forward(q, q, q, layout, Scoring(1.0))
+    dq = kernel.backward(q, q, q, q, out, lse, layout, Scoring(1.0), sums)
+    assert all(result[5:].isfinite().all() for result in (out, dq, *sums))
 
 
 @pytest.fixture

@@ -1,43 +1,18 @@
 """Packed attention a block of queries at a time, so that memory is linear in length.
 
-`Blocked` is the reference and runs anywhere. Its subclasses give each block to a fused kernel of
-PyTorch's. Within a block, tensors are [1, heads, tokens, D].
+`Blocked` is the reference and runs anywhere. Its subclasses give each batch of blocks to a fused
+kernel of PyTorch's. There, tensors are [blocks, heads, tokens, D].
 """
-
-from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from rlkern.kernels.packed_attention.blocks import batches
 from rlkern.kernels.packed_attention.contract import Layout, Scoring, add_key_grads
 from rlkern.kernels.tensors import score_dtype
 
-_QUERIES = 256
 _aten = torch.ops.aten
-
-
-def _blocks(layout: Layout, window: int, like: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
-    """Each block's queries, the rows of the keys that any of them sees, and an additive mask."""
-    for (start, end), (key_start, key_end) in layout.spans():
-        # A block computes its masked corners too. On a CPU that costs more than more blocks do.
-        small = like.is_cpu and (window or key_end - key_start) <= 2 * _QUERIES
-        size = -(-_QUERIES // 4) if small else _QUERIES
-        for first in range(start, end, size):
-            count = min(size, end - first)
-            last_key = key_end - (end - first - count)
-            seen = min(last_key - key_start, count + window - 1 if window else last_key)
-            # The memory-efficient kernel wants aligned rows.
-            hidden = like.new_full((count, -(-seen // 16) * 16), -torch.inf)
-            mask = hidden.triu(seen - count + 1)
-            if window:
-                mask += hidden.tril_(seen - count - window)
-            keys = layout.keys[last_key - seen : last_key]
-            yield slice(first, first + count), keys, mask[None, None, :, :seen]
-
-
-def _heads_first(*tensors: Tensor) -> list[Tensor]:
-    return [tensor[None].transpose(1, 2) for tensor in tensors]
 
 
 def _per_query_head(q: Tensor, *tensors: Tensor) -> list[Tensor]:
@@ -62,10 +37,12 @@ class Blocked:
         self, q: Tensor, k: Tensor, v: Tensor, layout: Layout, scoring: Scoring
     ) -> tuple[Tensor, Tensor]:
         out, lse = q.new_empty(q.shape), q.new_empty(q.shape[1], len(q), dtype=score_dtype(q.dtype))
-        for rows, keys, mask in _blocks(layout, scoring.window, q):
-            block = _heads_first(q[rows], k.index_select(0, keys), v.index_select(0, keys))
-            block_out, block_lse = self.attend(block, mask, scoring)
-            out[rows], lse[:, rows] = block_out[0].transpose(0, 1), block_lse[0]
+        for batch in batches(layout, scoring.window, q):
+            keys = layout.keys[batch.keys]
+            block = [batch.take(q, batch.queries), batch.take(k, keys), batch.take(v, keys)]
+            block_out, block_lse = self.attend(block, batch.mask, scoring)
+            batch.put(out, block_out)
+            batch.put(lse.T, block_lse)
         return out, lse
 
     def backward(
@@ -81,12 +58,12 @@ class Blocked:
         sums: Tensor,
     ) -> Tensor:
         dq = q.new_empty(q.shape)
-        for rows, keys, mask in _blocks(layout, scoring.window, q):
-            gathered = k.index_select(0, keys), v.index_select(0, keys)
-            block = _heads_first(grad[rows], q[rows], *gathered, out[rows])
-            grads = self.gradients(block, lse[None, :, rows], mask, scoring)
-            dq[rows], dk, dv = (block_grad[0].transpose(0, 1) for block_grad in grads)
-            add_key_grads(sums, keys, dk, dv)
+        for batch in batches(layout, scoring.window, q):
+            rows, keys = batch.queries, layout.keys[batch.keys]
+            block = list(map(batch.take, (grad, q, k, v, out), (rows, rows, keys, keys, rows)))
+            block_dq, dk, dv = self.gradients(block, batch.take(lse.T, rows), batch.mask, scoring)
+            batch.put(dq, block_dq)
+            add_key_grads(sums, keys, *(g.transpose(1, 2).flatten(0, 1) for g in (dk, dv)))
         return dq
 
     def attend(self, block: list[Tensor], mask: Tensor, scoring: Scoring) -> list[Tensor]:
@@ -125,6 +102,13 @@ class CpuFlash(Blocked):
         )
 
 
+def _aligned(mask: Tensor, q: Tensor) -> Tensor:
+    """The memory-efficient kernel wants a mask for each head, with aligned rows."""
+    keys = mask.shape[3]
+    rows = mask.new_zeros(*mask.shape[:3], keys + -keys % 16)[..., :keys]
+    return rows.copy_(mask).expand(-1, q.shape[1], -1, -1)
+
+
 class MemoryEfficient(Blocked):
     """For what flash attention refuses on a GPU: fp32, cards before Ampere, heads over 256."""
 
@@ -133,7 +117,7 @@ class MemoryEfficient(Blocked):
     def attend(self, block: list[Tensor], mask: Tensor, scoring: Scoring) -> list[Tensor]:
         q, k, v = block[0], *_per_query_head(*block)
         out, lse, *_ = _aten._scaled_dot_product_efficient_attention(
-            q, k, v, mask.expand(-1, q.shape[1], -1, -1), True, scale=scoring.scale
+            q, k, v, _aligned(mask, q), True, scale=scoring.scale
         )
         return [out, lse[..., : q.shape[2]]]
 
@@ -142,7 +126,7 @@ class MemoryEfficient(Blocked):
     ) -> list[Tensor]:
         grad, q, grouped_k, grouped_v, out = block
         k, v = _per_query_head(q, grouped_k, grouped_v)
-        mask = mask.expand(-1, q.shape[1], -1, -1)
+        mask = _aligned(mask, q)
         lse = pad(lse, (0, -lse.shape[2] % 32), value=torch.inf).contiguous()  # as forward left it
         no_seed = torch.empty((), dtype=torch.long, device="cpu")
         wanted = [True, True, True, False]
