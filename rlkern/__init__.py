@@ -4,13 +4,16 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from rlkern.algorithms import DPO, GRPO, SFT
+    from rlkern.algorithms.dpo import DPO
+    from rlkern.algorithms.grpo import GRPO
+    from rlkern.algorithms.sft import SFT
     from rlkern.integrations.trl import patch
     from rlkern.models.logprobs import ModelHead, ModelScores, model_head, model_logprobs
     from rlkern.ops import *  # noqa: F403
     from rlkern.options import option
     from rlkern.rollout.env import Env
-    from rlkern.train.trainer import Recipe, Trainer
+    from rlkern.train.recipe import Recipe
+    from rlkern.train.trainer import Trainer
 
 __all__ = [  # noqa: F405
     "DPO",
@@ -49,8 +52,9 @@ _HOMES = {
     "ModelScores": "models.logprobs",
     "model_head": "models.logprobs",
     "model_logprobs": "models.logprobs",
-    **dict.fromkeys(("DPO", "GRPO", "SFT"), "algorithms"),
-    **dict.fromkeys(("Recipe", "Trainer"), "train.trainer"),
+    **{name: f"algorithms.{name.lower()}" for name in ("DPO", "GRPO", "SFT")},
+    "Recipe": "train.recipe",
+    "Trainer": "train.trainer",
     "Env": "rollout.env",
     "option": "options",
     "patch": "integrations.trl",

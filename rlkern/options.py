@@ -9,6 +9,9 @@ from difflib import get_close_matches
 from numbers import Integral, Real
 from typing import Any
 
+BACKENDS = ("torch", "cpu", "triton", "triton-product", "cuda")
+SAVE_DTYPES = ("float32", "bfloat16", "float16", "auto")
+
 
 class InputError(ValueError):
     """A mistake in what the user gave. The command line prints it without a traceback."""

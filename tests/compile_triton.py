@@ -26,9 +26,9 @@ from rlkern.kernels.head.contract import Transform
 from rlkern.kernels.head.routes import CANDIDATE_TILES, DEFAULT_TILE
 from rlkern.kernels.losses import triton_advantages, triton_policy, triton_preference
 from rlkern.kernels.support import triton as support
-from rlkern.objectives.advantages import Shaping
-from rlkern.objectives.policy import PolicyBatch, PolicySettings
-from rlkern.objectives.preference import PreferenceBatch, PreferenceSettings
+from rlkern.objectives.policy import PolicyBatch
+from rlkern.objectives.preference import PreferenceBatch
+from rlkern.objectives.settings import PolicySettings, PreferenceSettings, Shaping
 
 TARGET = GPUTarget("cuda", int(sys.argv[1]), 32)
 COMPILED = {}

@@ -13,7 +13,8 @@ from itertools import count
 
 from transformers import LlamaForCausalLM, PreTrainedTokenizerFast  # noqa: F401
 
-import rlkern.recipes.hybrid_dpo.recipe  # noqa: F401
+import rlkern.recipes.hybrid_dpo.stages
+import rlkern.train.trainer  # noqa: F401
 from rlkern.cli import main
 
 CHANGES = ("os.rename", "os.remove", "os.rmdir", "os.mkdir", "os.truncate")

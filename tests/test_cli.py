@@ -15,6 +15,7 @@ import yaml
 from rlkern import cli
 from rlkern.cli.train import settings
 from rlkern.options import InputError, RunError, option
+from rlkern.recipes import RECIPES
 from tests.ranks import ROOT
 
 
@@ -175,8 +176,10 @@ def test_every_optional_library_has_an_install_hint():
     assert hinted == declared - {("rlkern", "dense")}
 
 
-@pytest.mark.parametrize("argv", [["--help"], ["train", "--help"]])
-def test_help_loads_no_torch(argv):
-    code = f"import sys, rlkern.cli; sys.modules['torch'] = None; rlkern.cli.main({argv})"
+@pytest.mark.parametrize("command", ["", "train", *(f"train {name}" for name in RECIPES)])
+def test_help_loads_no_torch(command):
+    slow = dict.fromkeys(["torch", "transformers", "datasets"])
+    argv = [*command.split(), "--help"]
+    code = f"import sys; sys.modules |= {slow}; import rlkern.cli; rlkern.cli.main({argv})"
     result = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True)
     assert (result.returncode, result.stdout[:13]) == (0, "usage: rlkern")

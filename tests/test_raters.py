@@ -14,7 +14,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rlkern.options import InputError, RunError
-from rlkern.recipes.decomposer.judge import KEY_VARIABLE, RubricJudgeConfig, build_judge
+from rlkern.recipes.decomposer.judge import build_judge
+from rlkern.recipes.decomposer.judge_config import KEY_VARIABLE, RubricJudgeConfig
 from rlkern.rewards.checks import checked_numbers
 from rlkern.rewards.raters import MAX_UNRATED
 from rlkern.rewards.rating_server import read_rating

@@ -5,8 +5,8 @@ import torch
 import transformers
 
 from rlkern.options import InputError, RunError
-from rlkern.retrieval import Passage, RetrievalConfig, build_retrievers
-from rlkern.retrieval.corpus import read_corpus
+from rlkern.retrieval import Passage, RetrievalConfig
+from rlkern.retrieval.corpus import build_retrievers, read_corpus
 from rlkern.retrieval.remote import HTTPRetriever
 from rlkern.rewards.embeddings import Embedder
 from tests import tiny

@@ -7,40 +7,15 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
+from rlkern.algorithms.config import DPOConfig
 from rlkern.models.padding import on_device, pad
-from rlkern.objectives.preference import LOSS_TYPES, PreferenceSettings
 from rlkern.ops import LossOutput, dpo_loss
-from rlkern.options import option, refuse_unused
 from rlkern.rollout.trajectory import Trajectory
 from rlkern.train.algorithm import Algorithm
 from rlkern.train.batches import Sample, head_input
-from rlkern.train.config import StageConfig, picked
 from rlkern.train.data import Row, read_pair
 from rlkern.train.evaluate import Result
 from rlkern.train.examples import Example, batch_of, digest
-
-
-@dataclass(frozen=True)
-class DPOConfig(StageConfig):
-    beta: float = option(0.1, "DPO's inverse temperature")
-    loss_type: str = option("sigmoid", ", ".join(LOSS_TYPES))
-    label_smoothing: float = option(0.0, "the chance that a pair is the wrong way round")
-    sft_weight: float = option(0.0, "the weight of the chosen text's NLL")
-    length_normalize: bool = option(False, "divide each log-ratio by its reply's length")
-    length_penalty: float = option(0.0, "R-DPO's weight on the difference in length")
-    ld_alpha: float = option(1.0, "LD-DPO's weight on the tokens past the shorter reply")
-    margin_column: str | None = option(None, "a column with the margin that each pair must reach")
-    weight_column: str | None = option(None, "a column with each pair's weight")
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        PreferenceSettings(**self.loss_options)
-        unused = bool(self.margin_column) and self.loss_type == "apo_zero"
-        refuse_unused("margin_column", unused, self.loss_type)
-
-    @property
-    def loss_options(self) -> dict[str, Any]:
-        return picked(vars(self), PreferenceSettings)
 
 
 @dataclass(frozen=True)

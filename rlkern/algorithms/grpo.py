@@ -8,57 +8,20 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from rlkern.algorithms.config import GRPOConfig
 from rlkern.algorithms.rewards import Reward
-from rlkern.algorithms.task import Task, TaskConfig
+from rlkern.algorithms.task import Task
 from rlkern.models.network import Network
 from rlkern.models.padding import on_device, pad
-from rlkern.objectives.policy import LOSS_TYPES, SAPO_TEMPERATURES, PolicySettings
+from rlkern.objectives.settings import PolicySettings
 from rlkern.ops import LossOutput, group_advantages, grpo_loss
-from rlkern.ops.advantages import SCALES
-from rlkern.options import InputError, check_choice, check_count, check_number, option
 from rlkern.rollout.env import Episode
 from rlkern.train.batches import Batch, Sample, head_input
-from rlkern.train.config import picked
 from rlkern.train.data import Source
 from rlkern.train.examples import batch_of
 
 _LOGGED_EPISODES = 2  # of each step
 _IMPORTANCE_CAP = 2.0  # on the ratio of the trainer's probability to another engine's
-
-
-@dataclass(frozen=True)
-class GRPOConfig(TaskConfig):
-    loss_type: str = option("dapo", ", ".join(LOSS_TYPES))
-    scale: str = option("group", "advantages are divided by the std of: group, batch or none")
-    beta: float = option(0.0, "the weight of the KL to the model that the stage starts from")
-    use_bias_correction_kl: bool = option(False, "weight the KL by the importance ratio")
-    entropy_coef: float = option(0.0, "the weight of an entropy bonus")
-    updates_per_rollout: int = option(1, "optimiser steps on each batch of samples")
-    epsilon: float = option(0.2, "the clip range of the steps after a batch's first")
-    epsilon_high: float | None = option(None, "another upper clip range, or cispo's cap")
-    dual_clip: float | None = option(None, "caps the ratio of a token with a negative advantage")
-    importance_sampling_level: str = option("token", "token, or sequence for GSPO")
-    max_length: int | None = option(None, "what dr_grpo divides by; without it, --max-new-tokens")
-    sapo_temperature_pos: float = option(SAPO_TEMPERATURES[0], "sapo's, for positive advantages")
-    sapo_temperature_neg: float = option(SAPO_TEMPERATURES[1], "sapo's, for the others")
-    resample_rounds: int = option(0, "DAPO's extra rounds of prompts, to replace equal groups")
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_choice("scale", self.scale, SCALES)
-        check_count("updates_per_rollout", self.updates_per_rollout)
-        check_count("resample_rounds", self.resample_rounds, at_least=0)
-        check_number("entropy_coef", self.entropy_coef, at_least=0)
-        PolicySettings(**self.loss_options)
-        if self.use_bias_correction_kl and not self.beta:
-            raise InputError("use_bias_correction_kl has no effect unless beta is above 0")
-
-    @property
-    def loss_options(self) -> dict[str, Any]:
-        options = picked(vars(self), PolicySettings)
-        if self.loss_type == "dr_grpo" and self.max_length is None:
-            options["max_length"] = self.max_new_tokens
-        return options
 
 
 class Outcome(NamedTuple):

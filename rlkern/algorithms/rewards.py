@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from rlkern.algorithms.config import MATH
 from rlkern.options import InputError, check_number, imported
 from rlkern.rewards.answers import math_verdicts
 from rlkern.rewards.checks import checked_numbers
@@ -13,7 +14,6 @@ from rlkern.rollout.env import Env, Episode
 from rlkern.rollout.user_code import name_of, results, user_code
 from rlkern.train.examples import Example
 
-MATH = "math"  # the built-in check of a row's answer
 Reward = str | Callable[..., Any]
 
 

@@ -2,15 +2,15 @@
 
 import json
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from transformers import TrainerState
 
+from rlkern.algorithms.config import MATH, TaskConfig
 from rlkern.algorithms.episodes import MakeEnv, held_out_share, play, result
-from rlkern.algorithms.rewards import MATH, Reward, Rewards
+from rlkern.algorithms.rewards import Reward, Rewards
 from rlkern.messages import Prompt
-from rlkern.options import InputError, check_count, imported, option
+from rlkern.options import InputError
 from rlkern.rewards.answers import gold_problems
 from rlkern.rollout.env import Env, Episode
 from rlkern.rollout.tools import Tool, with_tools
@@ -18,7 +18,6 @@ from rlkern.rollout.trajectory import Trajectory
 from rlkern.rollout.user_code import name_of, user_code
 from rlkern.train.algorithm import Algorithm
 from rlkern.train.batches import S
-from rlkern.train.config import GroupConfig, Settings, StageConfig
 from rlkern.train.data import Row, Source, question_key, read_problem, read_task
 from rlkern.train.data.prompts import PROMPTS, build_prompt, read_gold
 from rlkern.train.evaluate import Result
@@ -26,43 +25,6 @@ from rlkern.train.examples import Example
 from rlkern.train.trainer import Trainer
 
 _BOXED = "Work step by step, and end with the answer in \\boxed{}."
-
-
-@dataclass(frozen=True)
-class TurnConfig(Settings):
-    """The limits of an episode, and the weights of its rewards."""
-
-    max_turns: int = option(8, "turns that get a reply from tools or the environment")
-    max_tool_tokens: int = option(2048, "a tool's result is cut to this")
-    reward_weights: tuple[float, ...] = option((), "one for each reward; without it, 1 each")
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        for name in ("max_turns", "max_tool_tokens"):
-            check_count(name, getattr(self, name))
-
-
-@dataclass(frozen=True)
-class TaskConfig(TurnConfig, GroupConfig, StageConfig):
-    pass
-
-
-@dataclass(frozen=True)
-class TaskOptions(Settings):
-    """How the command line names a task's functions."""
-
-    reward: tuple[str, ...] = option((), f"module:function, or {MATH} (the default); may repeat")
-    tools: tuple[str, ...] = option((), "module:function for each tool that the model may call")
-    env: str | None = option(None, "module:Class for an rlkern.Env")
-
-    def task(self) -> dict[str, Any]:
-        """The arguments of a `Task`."""
-        tools = [imported("tool", name) for name in self.tools]
-        return {
-            "rewards": self.reward,
-            "tools": tools,
-            "env": self.env and imported("env", self.env),
-        }
 
 
 class Task(Algorithm[S]):

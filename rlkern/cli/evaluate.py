@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from math import comb
 from pathlib import Path
 
-from rlkern.algorithms.task import Task, TaskConfig, TaskOptions, TurnConfig
+from rlkern.algorithms.config import TaskConfig, TaskOptions, TurnConfig
+from rlkern.algorithms.task import Task
 from rlkern.options import InputError, check_count, option
 from rlkern.train import files
 from rlkern.train.config import ModelConfig, PromptConfig, SamplingConfig, picked

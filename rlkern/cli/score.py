@@ -13,7 +13,8 @@ from transformers.utils.logging import disable_progress_bar
 
 from rlkern.kernels import resolve_device
 from rlkern.options import InputError, option
-from rlkern.recipes.hybrid_dpo.judges import JudgeConfig, Judges
+from rlkern.recipes.hybrid_dpo.config import JudgeConfig
+from rlkern.recipes.hybrid_dpo.judges import Judges
 from rlkern.recipes.hybrid_dpo.questions import columns, read_question
 from rlkern.train.config import PromptConfig, changed_default
 from rlkern.train.data import read_rows

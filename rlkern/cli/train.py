@@ -12,6 +12,7 @@ from rlkern.cli.config_file import read_config
 from rlkern.options import InputError, imported
 from rlkern.recipes import RECIPES
 from rlkern.train.files import read_record, saved_settings
+from rlkern.train.recipe import Recipe
 
 
 def _saved(name: str, recipe: Any, folder: str) -> dict[str, Any] | None:
@@ -67,8 +68,6 @@ def load_recipe(name: str) -> Any:
     if name in RECIPES:
         return resolve_name(f"rlkern.recipes.{RECIPES[name][0]}")
     recipe = imported("recipe", name)
-    from rlkern.train.trainer import Recipe
-
     if not (isinstance(recipe, type) and issubclass(recipe, Recipe)):
         raise InputError(f"{name} must be a dataclass that derives from rlkern.Recipe")
     return recipe

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from rlkern.kernels import losses
-from rlkern.objectives.policy import PolicyBatch, PolicySettings, policy_loss
-from rlkern.objectives.preference import PreferenceBatch, PreferenceSettings, preference_loss
+from rlkern.objectives.policy import PolicyBatch, policy_loss
+from rlkern.objectives.preference import PreferenceBatch, preference_loss
+from rlkern.objectives.settings import PolicySettings, PreferenceSettings
 from rlkern.objectives.supervised import SupervisedBatch, supervised_loss
 
 _TYPES: dict[str, tuple[type, type]] = {

@@ -6,7 +6,8 @@ from typing import Any
 from rlkern import rewards
 from rlkern.kernels import resolve_device
 from rlkern.options import InputError, check_choice
-from rlkern.recipes.hybrid_dpo.judges import JudgeConfig, Judges
+from rlkern.recipes.hybrid_dpo.config import JudgeConfig
+from rlkern.recipes.hybrid_dpo.judges import Judges
 from rlkern.rewards.explanations import REWARDS
 
 

@@ -7,11 +7,11 @@ from types import ModuleType
 
 import torch
 
-from rlkern.options import InputError, check_choice
+from rlkern.options import BACKENDS, InputError, check_choice
 
 # `triton-product` is `triton` with the head's matmul in Triton too, in place of the library's.
 TRITON = ("triton", "triton-product")
-NAMES = ("torch", "cpu", *TRITON, "cuda")
+NAMES = BACKENDS
 _PREFERRED = {"cpu": ["cpu"], "cuda": ["triton", "cuda"]}
 
 

@@ -21,11 +21,11 @@ from rlkern.models.layers import add_liger, decoder_layers, fuse_norms
 from rlkern.models.lm_head import find_head
 from rlkern.models.network import Network
 from rlkern.models.probing import check_compiled, probe_packing
-from rlkern.models.saving import SAVE_DTYPES, Origin, write
+from rlkern.models.saving import Origin, write
 from rlkern.models.text_model import make_whole, path_of, point_at_text, take_towers
 from rlkern.models.tuning import Tuning
 from rlkern.models.weights import bind, copy_modules, fingerprint, hollow, whole
-from rlkern.options import InputError
+from rlkern.options import SAVE_DTYPES, InputError
 
 _FULL = Tuning()
 

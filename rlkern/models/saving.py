@@ -15,7 +15,6 @@ from rlkern.models.loading import checkpoint_file
 from rlkern.models.text_model import is_multimodal
 from rlkern.options import InputError
 
-SAVE_DTYPES = ("float32", "bfloat16", "float16", "auto")
 # Copied as they are: loading a processor would need its libraries, such as torchvision.
 _PROCESSOR_FILES = (
     "processor_config.json",

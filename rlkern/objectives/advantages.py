@@ -1,32 +1,11 @@
 """Group advantages and T2T reward shaping. Group ids are any integers, in any order."""
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor
 
-from rlkern.options import InputError, check_choice, check_count, check_number
+from rlkern.objectives.settings import Shaping
 
 STD_EPSILON = 1e-4
-ABLATIONS = ("no-thinning", "no-thickening", "no-pass-rate")
-
-
-@dataclass(frozen=True)
-class Shaping:
-    max_length: int
-    min_length: int = 0
-    alpha: float = 0.2
-    ablation: str | None = None
-
-    def __post_init__(self) -> None:
-        check_count("max_length", self.max_length)
-        check_count("min_length", self.min_length, at_least=0)
-        # From one half on, a wrong answer could outscore a right one.
-        check_number("alpha", self.alpha, at_least=0, below=0.5)
-        if self.ablation is not None:
-            check_choice("ablation", self.ablation, ABLATIONS)
-        if self.min_length >= self.max_length:
-            raise InputError(f"min_length must be below max_length ({self.max_length})")
 
 
 class _Groups:

@@ -1,78 +1,14 @@
 """Policy-gradient losses on per-token log-probs. Per-token tensors are 0 where not scored."""
 
-import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from rlkern.options import InputError, check_choice, check_count, check_number, refuse_unused
+from rlkern.objectives.settings import PolicySettings
 
-LOSS_TYPES = ("dapo", "grpo", "bnpo", "dr_grpo", "cispo", "sapo")
 CISPO_CAP = 5.0
-SAPO_TEMPERATURES = (1.0, 1.05)
-
-
-@dataclass(frozen=True)
-class PolicySettings:
-    loss_type: str = "dapo"
-    beta: float = 0.0
-    epsilon: float = 0.2
-    epsilon_high: float | None = None
-    dual_clip: float | None = None
-    entropy_coef: float = 0.0
-    importance_sampling_level: str = "token"
-    use_bias_correction_kl: bool = False
-    max_length: int | None = None
-    sapo_temperature_pos: float = SAPO_TEMPERATURES[0]
-    sapo_temperature_neg: float = SAPO_TEMPERATURES[1]
-
-    def __post_init__(self) -> None:
-        kind = self.loss_type
-        check_choice("loss_type", kind, LOSS_TYPES)
-        level = self.importance_sampling_level
-        check_choice("importance_sampling_level", level, ("token", "sequence"))
-        check_number("beta", self.beta, at_least=0)
-        check_number("epsilon", self.epsilon, at_least=0)
-        check_number("entropy_coef", self.entropy_coef)
-        check_number("sapo_temperature_pos", self.sapo_temperature_pos, above=0)
-        check_number("sapo_temperature_neg", self.sapo_temperature_neg, above=0)
-        if self.epsilon_high is not None:
-            check_number("epsilon_high", self.epsilon_high, at_least=0)
-            refuse_unused("epsilon_high", kind == "sapo", kind)
-        if self.dual_clip is not None:
-            check_number("dual_clip", self.dual_clip, above=1)
-            refuse_unused("dual_clip", not self.clipped, kind)
-        if self.max_length is not None:
-            check_count("max_length", self.max_length)
-            refuse_unused("max_length", kind != "dr_grpo", kind)
-        elif kind == "dr_grpo":
-            raise InputError("loss_type='dr_grpo' divides by max_length, which was not given")
-        refuse_unused("epsilon", self.epsilon != 0.2 and not self.clipped, kind)
-        temperatures = (self.sapo_temperature_pos, self.sapo_temperature_neg)
-        changed = temperatures != SAPO_TEMPERATURES
-        refuse_unused("sapo_temperature_pos/neg", changed and kind != "sapo", kind)
-
-    @property
-    def clipped(self) -> bool:
-        """Whether the surrogate is PPO's clip, which is the one that Triton's kernel computes."""
-        return self.loss_type in ("dapo", "grpo", "bnpo", "dr_grpo")
-
-    @property
-    def by_sequence(self) -> bool:
-        return self.importance_sampling_level == "sequence"
-
-    @property
-    def counts_sequences(self) -> bool:
-        return self.loss_type in ("grpo", "sapo", "dr_grpo")
-
-    def log_bounds(self) -> tuple[float, float, float]:
-        """The lower clip, upper clip and dual clip, as log-ratios."""
-        high = self.epsilon if self.epsilon_high is None else self.epsilon_high
-        low = math.log1p(-self.epsilon) if self.epsilon < 1 else -math.inf
-        return low, math.log1p(high), math.log(self.dual_clip) if self.dual_clip else math.inf
 
 
 class PolicyBatch(NamedTuple):

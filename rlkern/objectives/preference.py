@@ -2,65 +2,13 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from rlkern.options import check_choice, check_number, refuse_unused
-
-LOSS_TYPES = (
-    "sigmoid",
-    "hinge",
-    "ipo",
-    "robust",
-    "apo_zero",
-    "apo_down",
-    "exo_pair",
-    "nca_pair",
-    "bco_pair",
-    "sppo_hard",
-    "discopop",
-)
-DISCOPOP_TAU = 0.05
-
-
-@dataclass(frozen=True)
-class PreferenceSettings:
-    loss_type: str = "sigmoid"
-    beta: float = 0.1
-    label_smoothing: float = 0.0
-    sft_weight: float = 0.0
-    length_normalize: bool = False
-    length_penalty: float = 0.0
-    ld_alpha: float = 1.0
-    discopop_tau: float = DISCOPOP_TAU
-
-    def __post_init__(self) -> None:
-        kind = self.loss_type
-        check_choice("loss_type", kind, LOSS_TYPES)
-        check_number("beta", self.beta, above=0)
-        check_number("label_smoothing", self.label_smoothing, at_least=0, below=0.5)
-        check_number("sft_weight", self.sft_weight, at_least=0)
-        check_number("length_penalty", self.length_penalty)
-        check_number("ld_alpha", self.ld_alpha, at_least=0, at_most=1)
-        smoothed = self.label_smoothing != 0
-        if kind == "exo_pair":
-            check_number("label_smoothing of exo_pair", self.label_smoothing, above=0)
-        else:
-            refuse_unused("label_smoothing", smoothed and kind not in ("sigmoid", "robust"), kind)
-        refuse_unused("length_penalty", self.length_penalty != 0 and not self.has_margin, kind)
-        check_number("discopop_tau", self.discopop_tau, above=0)
-        refuse_unused(
-            "discopop_tau", self.discopop_tau != DISCOPOP_TAU and kind != "discopop", kind
-        )
-
-    @property
-    def has_margin(self) -> bool:
-        """Whether the loss reads the two rewards' difference, which a margin shifts."""
-        return self.loss_type not in ("apo_zero", "nca_pair", "bco_pair", "sppo_hard")
+from rlkern.objectives.settings import PreferenceSettings
 
 
 class PreferenceBatch(NamedTuple):

@@ -8,12 +8,12 @@ from torch import Tensor
 
 from rlkern.head.checks import Fault, can_read, check_tensor, mask_faults, read_checked
 from rlkern.kernels import losses
-from rlkern.objectives.advantages import Shaping, scale_by_batch, t2t_rewards
+from rlkern.objectives.advantages import scale_by_batch, t2t_rewards
+from rlkern.objectives.settings import SCALES, Shaping
 from rlkern.options import InputError, check_choice
 
 Values = Tensor | Sequence[float]
 GroupIds = Tensor | Sequence[Hashable]
-SCALES = ("group", "batch", "none")
 
 
 class ShapedRewards(NamedTuple):

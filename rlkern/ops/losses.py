@@ -18,8 +18,14 @@ from rlkern.head.checks import (
 from rlkern.head.chunks import UNITS
 from rlkern.head.formula import Formula
 from rlkern.kernels.tensors import score_dtype
-from rlkern.objectives.policy import SAPO_TEMPERATURES, PolicyBatch, PolicySettings
-from rlkern.objectives.preference import DISCOPOP_TAU, PreferenceBatch, PreferenceSettings
+from rlkern.objectives.policy import PolicyBatch
+from rlkern.objectives.preference import PreferenceBatch
+from rlkern.objectives.settings import (
+    DISCOPOP_TAU,
+    SAPO_TEMPERATURES,
+    PolicySettings,
+    PreferenceSettings,
+)
 from rlkern.objectives.supervised import SupervisedBatch
 from rlkern.ops.advantages import GroupIds, Values, as_vector, t2t_advantages
 from rlkern.options import InputError, check_choice, refuse_unused

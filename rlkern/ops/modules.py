@@ -7,8 +7,7 @@ from typing import Any, ClassVar
 
 from torch import nn
 
-from rlkern.objectives.policy import PolicySettings
-from rlkern.objectives.preference import PreferenceSettings
+from rlkern.objectives.settings import PolicySettings, PreferenceSettings
 from rlkern.ops.losses import LossOutput, dpo_loss, grpo_loss
 
 

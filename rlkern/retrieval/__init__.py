@@ -1,6 +1,6 @@
 """Search over a corpus or through a server."""
 
-from rlkern.retrieval.config import RetrievalConfig, build_retrievers
+from rlkern.retrieval.config import RetrievalConfig
 from rlkern.retrieval.passage import Passage, Retriever
 
-__all__ = ["Passage", "RetrievalConfig", "Retriever", "build_retrievers"]
+__all__ = ["Passage", "RetrievalConfig", "Retriever"]

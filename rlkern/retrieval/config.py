@@ -1,15 +1,8 @@
 """The options that choose a retriever."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
-import torch
-
 from rlkern.options import InputError, check_choice, check_count, check_number, option
-from rlkern.retrieval.local import BM25Retriever, DenseRetriever, RandomRetriever
-from rlkern.retrieval.passage import Passage, Retriever
-from rlkern.retrieval.remote import HTTPRetriever
-from rlkern.rewards.embeddings import Embedder
 from rlkern.rewards.service import check_url
 
 _KINDS = ("bm25", "dense", "random", "http")
@@ -52,23 +45,3 @@ class RetrievalConfig:
             raise InputError("--retriever-url and the http retriever each need the other")
         if self.corpus and set(self.retriever_kinds) == {"http"}:
             raise InputError("--corpus has no effect when every search goes to --retriever-url")
-
-
-def build_retrievers(
-    config: RetrievalConfig, passages: Sequence[Passage] | None, device: torch.device, seed: int
-) -> tuple[Retriever, Retriever]:
-    """The retrievers for training and for evaluation. Two of one kind share their index."""
-
-    def build(kind: str) -> Retriever:
-        if kind == "http" and config.retriever_url:
-            url = config.retriever_url
-            return HTTPRetriever(url, config.retriever_timeout, config.retriever_retries).probed()
-        if not passages:
-            raise InputError(f"the {kind} retriever needs --corpus FILE; or give --retriever-url")
-        if kind == "dense":
-            return DenseRetriever(passages, Embedder(config.dense_model, device))
-        return RandomRetriever(passages, seed) if kind == "random" else BM25Retriever(passages)
-
-    training, evaluation = config.retriever_kinds
-    first = build(training)
-    return first, first if evaluation == training else build(evaluation)

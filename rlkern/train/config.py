@@ -6,10 +6,16 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, get_origin
 
-from rlkern.kernels import backends
 from rlkern.models.loading import DEFAULT_MODEL
-from rlkern.models.saving import SAVE_DTYPES
-from rlkern.options import InputError, check_choice, check_count, check_number, option
+from rlkern.options import (
+    BACKENDS,
+    SAVE_DTYPES,
+    InputError,
+    check_choice,
+    check_count,
+    check_number,
+    option,
+)
 
 SCHEDULES = ("constant", "linear", "cosine")
 
@@ -109,7 +115,7 @@ class RunConfig(ModelConfig):
         self.check_counts(["checkpoint_steps", "eval_steps", "save_steps"])
         check_number("checkpoint_minutes", self.checkpoint_minutes, above=0)
         check_choice("save_dtype", self.save_dtype, SAVE_DTYPES)
-        check_choice("backend", self.backend, ("auto", *backends.NAMES))
+        check_choice("backend", self.backend, ("auto", *BACKENDS))
         check_count("lora_rank", self.lora_rank, at_least=0)
         if self.lora_alpha is not None:
             check_number("lora_alpha", self.lora_alpha, above=0)

@@ -3,10 +3,10 @@
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 from transformers.utils.logging import disable_progress_bar
 
@@ -24,23 +24,10 @@ from rlkern.train.examples import Example, digest
 from rlkern.train.folder import Folder
 from rlkern.train.loop import Loop
 from rlkern.train.ranks import Ranks
+from rlkern.train.recipe import Recipe
 from rlkern.train.screen import Clock, Screen
 from rlkern.train.splits import split
 from rlkern.train.trackers import Trackers
-
-
-@dataclass(frozen=True)
-class Recipe(RunConfig):
-    """A training script for `rlkern train module:Recipe`, whose fields are its options.
-
-    A field that has the name of an algorithm's setting is that setting's default in every stage.
-    """
-
-    EXAMPLE: ClassVar[dict[str, Any] | None] = None  # the settings without --data, if it can run so
-
-    def train(self, trainer: "Trainer") -> dict[str, Any]:
-        """Returns what `trainer.fit` does."""
-        raise NotImplementedError
 
 
 def _record(config: Any, prefix: str = "") -> tuple[dict[str, Any], set[str]]:

@@ -9,7 +9,8 @@ from torch.nn.functional import logsigmoid
 
 from rlkern.head.checks import IGNORE_INDEX, check_tensor
 from rlkern.integrations.liger.common import as_targets, reference_logprobs
-from rlkern.objectives.preference import PreferenceBatch, PreferenceSettings, pair_terms
+from rlkern.objectives.preference import PreferenceBatch, pair_terms
+from rlkern.objectives.settings import PreferenceSettings
 from rlkern.ops import fused_loss, sft_loss
 from rlkern.options import InputError, refuse_unused
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlkern.objectives.advantages import Shaping
+from rlkern.objectives.settings import Shaping
 from rlkern.ops import t2t_advantages
 from rlkern.options import InputError
 

@@ -13,7 +13,8 @@ import triton.language as tl
 from torch import Tensor
 
 from rlkern.kernels.triton_launch import REGISTERS, launch
-from rlkern.objectives.advantages import STD_EPSILON, Shaping
+from rlkern.objectives.advantages import STD_EPSILON
+from rlkern.objectives.settings import Shaping
 
 
 @triton.jit

@@ -2,42 +2,20 @@
 
 import os
 import re
-from dataclasses import dataclass
 
 import torch
 
-from rlkern.models.loading import DEFAULT_MODEL
-from rlkern.options import InputError, check_count, check_number, option
+from rlkern.options import InputError
+from rlkern.recipes.decomposer.judge_config import KEY_VARIABLE, RubricJudgeConfig
 from rlkern.rewards.raters import Rater, Role
 from rlkern.rewards.rating_server import ServerModel
-from rlkern.rewards.service import Endpoint, check_url
+from rlkern.rewards.service import Endpoint
 
-KEY_VARIABLE = "RLKERN_JUDGE_API_KEY"
 _REQUEST = (
     "Question: {0}\nCriterion: {1}\nAnswer: {2}\n\nRate how well the answer meets the criterion, "
     "from 1 (not at all) to 5 (fully). Reply with the number only."
 )
 _ROLE = Role("judge", _REQUEST, low=0, high=1, may_abstain=True)
-
-
-@dataclass(frozen=True)
-class RubricJudgeConfig:
-    judge: str = option(DEFAULT_MODEL, "a causal LM, module:function, or a model at --judge-url")
-    judge_url: str | None = option(
-        None,
-        f"an OpenAI-compatible server, ending in /v1; its key is read from {KEY_VARIABLE}",
-        free=True,
-    )
-    judge_timeout: float = option(60.0, "seconds to wait for a whole reply", free=True)
-    judge_retries: int = option(3, "further attempts after a judge call fails", free=True)
-    judge_workers: int = option(8, "requests that the judge's server gets at once", free=True)
-
-    def check(self) -> None:
-        check_number("judge_timeout", self.judge_timeout, above=0)
-        check_count("judge_retries", self.judge_retries, at_least=0)
-        check_count("judge_workers", self.judge_workers)
-        if self.judge_url is not None:
-            check_url("judge_url", self.judge_url)
 
 
 def _server(config: RubricJudgeConfig, url: str) -> ServerModel:

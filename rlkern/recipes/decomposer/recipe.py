@@ -1,19 +1,19 @@
 """The recipe's settings, and the stages that they choose."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from rlkern.algorithms.grpo import GRPOConfig
+from rlkern.algorithms.config import GRPOConfig
 from rlkern.options import InputError, check_choice, check_count, check_number, option
 from rlkern.recipes.decomposer.example import machines
-from rlkern.recipes.decomposer.judge import RubricJudgeConfig, build_judge
+from rlkern.recipes.decomposer.judge_config import RubricJudgeConfig
 from rlkern.recipes.decomposer.protocol import ProtocolConfig
-from rlkern.recipes.decomposer.stages import Answerer, ColdStart, Desk, Planner, Research
 from rlkern.retrieval import RetrievalConfig
-from rlkern.retrieval.corpus import retrievers_for
-from rlkern.rewards.embeddings import Embedder
 from rlkern.train.config import changed_default
-from rlkern.train.trainer import Recipe, Trainer
+from rlkern.train.recipe import Recipe
+
+if TYPE_CHECKING:
+    from rlkern.train.trainer import Trainer
 
 STAGES = ("sft", "planner", "answerer")
 _EMBEDDED_TOKENS = 256  # as sentence-transformers runs MiniLM
@@ -75,8 +75,13 @@ class DecomposeR(ProtocolConfig, RubricJudgeConfig, RetrievalConfig, GRPOConfig,
     def stage_names(self) -> list[str]:
         return [name.strip() for name in self.stages.split(",")]
 
-    def train(self, trainer: Trainer) -> dict[str, Any]:
+    def train(self, trainer: "Trainer") -> dict[str, Any]:
         """The results called `before` are taken after the cold start, if another stage follows."""
+        from rlkern.recipes.decomposer.judge import build_judge
+        from rlkern.recipes.decomposer.stages import Answerer, ColdStart, Desk, Planner, Research
+        from rlkern.retrieval.corpus import retrievers_for
+        from rlkern.rewards.embeddings import Embedder
+
         names, device = self.stage_names, trainer.ranks.device
         rows, passages = (self.data, None) if self.data else machines()
         retrievers = retrievers_for(trainer, self, passages)

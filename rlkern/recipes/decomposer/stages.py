@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from random import Random
 from typing import Any
 
-from rlkern.algorithms import GRPO, SFT
 from rlkern.algorithms.episodes import held_out_share, play, result
+from rlkern.algorithms.grpo import GRPO
+from rlkern.algorithms.sft import SFT
 from rlkern.messages import Prompt
 from rlkern.options import InputError
 from rlkern.recipes.decomposer.answerer_reward import AnswererTerms, Judge, answerer_rewards

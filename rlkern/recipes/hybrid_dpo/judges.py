@@ -2,14 +2,12 @@
 
 import math
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 
 import torch
 
-from rlkern.models.loading import DEFAULT_MODEL
 from rlkern.nli import NLIScorer
-from rlkern.options import option
+from rlkern.recipes.hybrid_dpo.config import JudgeConfig
 from rlkern.rewards.explanations import (
     Signals,
     answer_coverage,
@@ -18,15 +16,6 @@ from rlkern.rewards.explanations import (
     restatement,
 )
 from rlkern.rewards.verifier import Verifier
-
-
-@dataclass(frozen=True)
-class JudgeConfig:
-    nli_model: str = option("cross-encoder/nli-deberta-v3-small", "the NLI model of the reward")
-    second_nli_model: str = option(
-        "MoritzLaurer/DeBERTa-v3-base-mnli-fever-anli", "used only to evaluate; '' for none"
-    )
-    verifier: str = option(DEFAULT_MODEL, "a causal LM, a reward model, or module:function")
 
 
 class Judges:

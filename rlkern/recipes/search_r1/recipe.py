@@ -1,74 +1,21 @@
-"""The recipe's settings, its cold start and its GRPO stage."""
+"""The recipe's settings, and the stages that they choose."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from rlkern.algorithms import GRPO, SFT
-from rlkern.algorithms.grpo import GRPOConfig
-from rlkern.messages import Prompt
+from rlkern.algorithms.config import GRPOConfig
 from rlkern.options import InputError, check_count, check_number, option
-from rlkern.recipes.search_r1.env import Library, SearchEnv
 from rlkern.recipes.search_r1.example import town_facts
-from rlkern.recipes.t2t_grpo.shaping import LengthShaping
 from rlkern.retrieval import RetrievalConfig
-from rlkern.retrieval.corpus import retrievers_for
 from rlkern.rewards.search import SearchWeights
-from rlkern.rollout.trajectory import Trajectory
 from rlkern.train.config import changed_default
-from rlkern.train.data import Row, read_prompt
-from rlkern.train.examples import Example, batch_of
-from rlkern.train.trainer import Recipe, Trainer
+from rlkern.train.recipe import Recipe
 
-_ANSWERS = ("golden_answers", "reward_model.ground_truth.target", "answers", "answer")
-
-
-class Search(GRPO):
-    def columns(self, row: Row) -> dict[str, Any]:
-        answers, prompt = row.texts(*_ANSWERS), read_prompt(row, "prompt", "question")
-        question = prompt.messages[-1]["content"]
-        if not prompt.plain:
-            question = (
-                row.text("question") if row.has("question") else question.rpartition("Question:")[2]
-            )
-        return {"prompt": prompt.written, "question": question.strip(), "answers": answers}
-
-    def read(self, row: Row) -> Example:
-        example = super().read(row)
-        example.asked = Prompt.of(example.columns["question"])
-        return example
-
-
-class ColdStart(SFT):
-    """Each demonstration searches for the question as asked, and then gives the gold answer."""
-
-    evaluate_before = False
-
-    def __init__(self, library: Library, **settings: Any) -> None:
-        super().__init__(**settings)
-        self.library = library
-
-    def trajectories(self) -> list[Trajectory]:
-        trainer, config = self.trainer, self.config
-        count = min(len(self.examples), config.max_steps * config.prompts_per_step)
-        examples = batch_of(self.examples, count, trainer.config.seed, 0)
-        blocks = self.library.blocks(trainer.policy.chat, [e.columns["question"] for e in examples])
-        trainer.notes["cold_start"] = {"demonstrations": count, "source": "template-built"}
-        return list(map(self._demonstration, examples, blocks))
-
-    def _demonstration(self, example: Example, block: str) -> Trajectory:
-        policy, chat = self.trainer.policy, self.trainer.policy.chat
-        question, answer = map(
-            chat.defused, (example.columns["question"], example.columns["answers"][0])
-        )
-        opened = "" if chat.opening(example.tokens) else "<think>"
-        search = f"{opened}I will look it up.</think>\n<search>{question}</search>"
-        finish = f"<think>Now I can answer.</think>\n<answer>{answer}</answer>"
-        tokens = partial(chat.text, trusted=True)
-        trajectory = Trajectory(example.tokens).wrote(tokens(search), search, "text")
-        trajectory = trajectory.observed(tokens(block), block).wrote(tokens(finish), finish, "text")
-        return trajectory.within(policy.max_positions)
+if TYPE_CHECKING:
+    from rlkern.recipes.t2t_grpo.shaping import LengthShaping
+    from rlkern.train.trainer import Trainer
 
 
 @dataclass(frozen=True)
@@ -109,11 +56,17 @@ class SearchR1(RetrievalConfig, GRPOConfig, Recipe):
     def weights(self) -> SearchWeights:
         return SearchWeights(self.format_weight, self.retrieval_weight, self.outcome_reward)
 
-    def shaping(self) -> LengthShaping | None:
+    def shaping(self) -> "LengthShaping | None":
+        from rlkern.recipes.t2t_grpo.shaping import LengthShaping
+
         budget = self.max_new_tokens * (self.max_turns + 1)
         return LengthShaping(budget, 0, self.alpha) if self.alpha else None
 
-    def train(self, trainer: Trainer) -> dict[str, Any]:
+    def train(self, trainer: "Trainer") -> dict[str, Any]:
+        from rlkern.recipes.search_r1.env import Library, SearchEnv
+        from rlkern.recipes.search_r1.stages import ColdStart, Search
+        from rlkern.retrieval.corpus import retrievers_for
+
         corpus, train, held = (None, self.data, None) if self.data else town_facts()
         training, evaluating = (
             Library(retriever, self.top_k, self.max_observation_tokens)

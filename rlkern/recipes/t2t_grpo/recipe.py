@@ -1,16 +1,17 @@
 """The recipe's settings, and its one stage."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from rlkern.algorithms.grpo import GRPO, GRPOConfig
-from rlkern.algorithms.rewards import MATH
-from rlkern.algorithms.task import TaskOptions
-from rlkern.objectives.advantages import ABLATIONS
+from rlkern.algorithms.config import MATH, GRPOConfig, TaskOptions
+from rlkern.objectives.settings import ABLATIONS
 from rlkern.options import InputError, option
 from rlkern.recipes.t2t_grpo.example import word_problems
-from rlkern.recipes.t2t_grpo.shaping import LengthShaping
-from rlkern.train.trainer import Recipe, Trainer
+from rlkern.train.recipe import Recipe
+
+if TYPE_CHECKING:
+    from rlkern.recipes.t2t_grpo.shaping import LengthShaping
+    from rlkern.train.trainer import Trainer
 
 
 @dataclass(frozen=True)
@@ -34,13 +35,17 @@ class T2T(TaskOptions, GRPOConfig, Recipe):
         if not self.shaping() and self.ablation:
             raise InputError("ablation has no effect unless alpha is above 0")
 
-    def shaping(self) -> LengthShaping | None:
+    def shaping(self) -> "LengthShaping | None":
+        from rlkern.recipes.t2t_grpo.shaping import LengthShaping
+
         default = LengthShaping.alpha if self.reward in ((), (MATH,)) else 0
         if not (alpha := default if self.alpha is None else self.alpha):
             return None
         return LengthShaping(self.max_new_tokens, self.min_length, alpha, self.ablation)
 
-    def train(self, trainer: Trainer) -> dict[str, Any]:
+    def train(self, trainer: "Trainer") -> dict[str, Any]:
+        from rlkern.algorithms.grpo import GRPO
+
         train, held = (self.data, None) if self.data else word_problems()
         shaping, held = self.shaping(), self.eval_data or held  # type: ignore[assignment]
         stage = GRPO(train, eval_data=held, shaping=shaping, binary=bool(shaping), **self.task())

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from rlkern.algorithms.grpo import Outcome
-from rlkern.objectives.advantages import Shaping
+from rlkern.objectives.settings import Shaping
 from rlkern.ops import t2t_advantages
 
 
