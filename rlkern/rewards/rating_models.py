@@ -5,18 +5,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import (
-    AutoConfig,
-    AutoModelForCausalLM,
-    AutoModelForSequenceClassification,
-    AutoTokenizer,
-)
+from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
 
 from rlkern.messages import Prompt
 from rlkern.models.chat import Chat, defuse
-from rlkern.models.lm_head import find_head
 from rlkern.models.loading import pretrained, pretrained_model
 from rlkern.models.padding import pad
+from rlkern.models.policy import Policy
 from rlkern.options import InputError
 from rlkern.rewards.batching import map_rows
 
@@ -24,12 +19,10 @@ _REPLY_START = "Rating: "
 
 
 class RatingModel:
-    """What the two kinds of model share: length limits, and batches of similar lengths."""
+    """What the two kinds of model share: requests that are cut to fit."""
 
-    def __init__(self, auto_class: Any, name: str, device: torch.device) -> None:
-        dtype = torch.float32 if device.type == "cpu" else "auto"
-        self.model = pretrained_model(auto_class, name, dtype=dtype).to(device)
-        self.name, self.tokenizer = name, pretrained(AutoTokenizer, name)
+    def __init__(self, name: str, model: Any, tokenizer: Any) -> None:
+        self.name, self.model, self.tokenizer = name, model, tokenizer
         config = self.model.config.get_text_config()
         limits = (getattr(config, "max_position_embeddings", None), self.tokenizer.model_max_length)
         self.limit, self.pad_id = min(filter(None, limits)), getattr(config, "pad_token_id", None)
@@ -53,7 +46,7 @@ class RatingModel:
         return ids
 
     def __call__(self, *columns: Sequence[str]) -> list[float]:
-        return map_rows(self.rate, list(map(self._fitted, *columns))).tolist()
+        return self.rate(list(map(self._fitted, *columns))).tolist()
 
 
 def _expected_rating(logits: Tensor) -> Tensor:
@@ -61,12 +54,15 @@ def _expected_rating(logits: Tensor) -> Tensor:
 
 
 class _LanguageModel(RatingModel):
-    """The expected rating over the next tokens 1 to 5: one forward pass and five head rows."""
+    """The expected rating over the next tokens 1 to 5: one forward pass and five head rows.
+
+    The pass is packed, so the texts of one question share its tokens.
+    """
 
     def __init__(self, name: str, device: torch.device, request: str) -> None:
-        super().__init__(AutoModelForCausalLM, name, device)
-        self.head, self.request = find_head(self.model), request
-        self.chat = Chat(self.tokenizer)
+        self.network = Policy.load(name, device, trained=False)
+        super().__init__(name, self.network.model, self.network.tokenizer)
+        self.request, self.chat = request, Chat(self.tokenizer)
         rated = [self._answered("?", digit) for digit in "12345"]
         self.digits = [ids[-1] for ids in rated]
         if len(set(self.digits)) < 5 or any(ids[:-1] != rated[0][:-1] for ids in rated):
@@ -81,20 +77,27 @@ class _LanguageModel(RatingModel):
         # Tokenisers differ in whether the space belongs to the digit, so a digit is cut off.
         return self._answered(self.request.format(*context, text), "1")[:-1]
 
+    @torch.no_grad()
     def rate(self, rows: list[list[int]]) -> Tensor:
-        ids, mask = pad(rows, self.model.device)
-        out = self.model.base_model(input_ids=ids, attention_mask=mask.long(), use_cache=False)
-        last, linear = out.last_hidden_state[range(len(rows)), mask.sum(1) - 1], self.head.linear
-        logits = last.float() @ linear.weight[self.digits].float().T
-        logits = logits if linear.bias is None else logits + linear.bias[self.digits]
-        return _expected_rating(self.head.transform(logits))
+        network, linear, ratings = self.network, self.network.head.linear, torch.empty(len(rows))
+        sequences = [(*row, self.digits[0]) for row in rows]
+        for batch in network.micro_batches([[sequence] for sequence in sequences], None):
+            with network.autocast():
+                hidden, paths = network.hidden([sequences[i] for i in batch])
+            last = hidden[[int(path[-1]) for path in paths]]
+            logits = last.float() @ linear.weight[self.digits].float().T
+            logits = logits if linear.bias is None else logits + linear.bias[self.digits]
+            ratings[batch] = _expected_rating(network.head.transform(logits)).cpu()
+        return ratings
 
 
 class _RewardModel(RatingModel):
     """One output becomes 1 + 4 sigmoid(output); five outputs are the ratings 1 to 5."""
 
     def __init__(self, name: str, device: torch.device) -> None:
-        super().__init__(AutoModelForSequenceClassification, name, device)
+        dtype = torch.float32 if device.type == "cpu" else "auto"
+        model = pretrained_model(AutoModelForSequenceClassification, name, dtype=dtype)
+        super().__init__(name, model.to(device), pretrained(AutoTokenizer, name))
         if (count := self.model.config.num_labels) not in (1, 5):
             raise InputError(f"{name!r} cannot rate: it has {count} outputs, not 1 or 5")
 
@@ -106,8 +109,11 @@ class _RewardModel(RatingModel):
         return self.tokenizer.apply_chat_template(turns, return_dict=True)["input_ids"]
 
     def rate(self, rows: list[list[int]]) -> Tensor:
+        return map_rows(self._rate_padded, rows)
+
+    def _rate_padded(self, rows: list[list[int]]) -> Tensor:
         if self.pad_id is None and len(rows) > 1:  # the model could not find each row's end
-            return torch.cat([self.rate([row]) for row in rows])
+            return torch.cat([self._rate_padded([row]) for row in rows])
         ids, mask = pad(rows, self.model.device, value=self.pad_id or 0)
         inputs = {"input_ids": ids, "attention_mask": mask.long()}
         if (
