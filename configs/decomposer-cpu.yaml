@@ -13,5 +13,5 @@ schedule: linear
 sft_learning_rate: 3e-4
 learning_rate: 3e-5
 sft_steps: 48
-max_steps: 16
+planner_steps: 16
 answerer_steps: 3

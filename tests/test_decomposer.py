@@ -128,6 +128,19 @@ def test_stages_log_every_term(whole):
     assert {"before", "after-planner", "after"} < summary.keys()
 
 
+@pytest.mark.parametrize(
+    ("given", "steps"),
+    [
+        ({"max_steps": 1, "sft_steps": None}, [1, 1, 1]),  # the example has 48, 16 and 3
+        ({"max_steps": None, "sft_steps": 2, "planner_steps": 1}, [2, 1, 1]),
+    ],
+)
+def test_max_steps_limits_every_stage(tmp_path, options, given, steps):
+    train(tmp_path, options, eval_size=1, **given)
+    stages = [row["stage"] for row in read_lines(tmp_path / "metrics.jsonl")]
+    assert [stages.count(name) for name in ("sft", "planner", "answerer")] == steps
+
+
 def test_each_reference_is_the_stage_before(whole):
     kl = [row["kl"] for row in read_lines(whole[0] / "metrics.jsonl")[3:]]
     assert max(kl[0], kl[3]) < 1e-8 and min(kl[2], kl[5]) > 1e-6

@@ -1,6 +1,7 @@
 """Search-R1's environment, its rewards by origin, and the recipe from end to end."""
 
 import json
+import re
 from contextlib import nullcontext
 from random import Random
 
@@ -15,9 +16,11 @@ import rlkern
 from rlkern.cli import main
 from rlkern.models.policy import Policy
 from rlkern.recipes.search_r1 import env as search
+from rlkern.recipes.search_r1.example import town_facts
 from rlkern.retrieval import Passage
 from rlkern.rewards.search import SearchWeights, read_turns
 from rlkern.rollout.sampler import Batched, Completion
+from rlkern.train.examples import digest
 from tests import test_policy
 from tests.server import serving
 from tests.test_decomposer import byte_tokenizer, network
@@ -162,13 +165,39 @@ def train(tmp_path):
 
 
 def test_the_example_runs_with_its_cold_start(train, tmp_path):
-    summary = train(sft_steps=2, max_new_tokens=8, beta=0.01)
+    summary = train(max_new_tokens=8, beta=0.01)  # --max-steps 2 limits its cold start too
     assert summary["cold_start"] == {"demonstrations": 4, "source": "template-built"}
     assert {"exact_match", "format_rate", "searches", "reward", "mean_length"} <= set(
         summary["after"]
     )
     stages = [row["stage"] for row in read_lines(tmp_path / "run" / "metrics.jsonl")]
     assert stages == ["sft", "sft", "grpo", "grpo"]
+
+
+def test_the_examples_demonstrations_leave_the_query_to_grpo():
+    corpus, train, held, shown = town_facts()
+    passages = {passage.title: passage.text for passage in corpus}
+
+    def towns(rows):
+        return {word for row in rows for word in re.findall(r"\w+", row["question"])} & {*passages}
+
+    assert not towns(train) & towns(held)
+    aimed = 0
+    for row in train:
+        aside = re.search(r"I live in (\w+)", row["question"])[1]
+        (asked,) = towns([row]) - {aside}
+        query, answer = shown[row["question"]]
+        assert row["answer"] in passages[asked] and query in (asked, aside, None)
+        assert query is None or answer in passages[query]
+        aimed += query == asked
+    assert 0.3 < aimed / len(train) < 0.5
+
+
+def test_a_format_2_run_of_the_example_keeps_its_rows():
+    corpus, train, held, shown = town_facts(asides=False)
+    assert corpus == town_facts().corpus and (len(train), len(held), shown) == (192, 48, {})
+    texts = [p.text for p in corpus] + [text for row in train + held for text in row.values()]
+    assert digest(texts).startswith("26abd376f672")  # as 0.2.0 made them
 
 
 def test_search_r1s_own_files_with_shaping_and_another_retriever_to_evaluate(train, tmp_path):

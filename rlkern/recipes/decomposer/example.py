@@ -49,8 +49,8 @@ _ASPECTS = (
 )
 
 
-def machines() -> tuple[list[dict[str, Any]], list[Passage]]:
-    """A question and four passages for each machine."""
+def machines() -> tuple[list[dict[str, Any]], list[dict[str, Any]], list[Passage]]:
+    """A question for each machine, those of them to hold out, and four passages for each."""
     rng, rows, passages = Random(0), [], list[Passage]()
     for name in map(" ".join, product(_MATERIALS, _MACHINES)):
         rubrics = [rubric.format(name) for rubric, _, _ in _ASPECTS]
@@ -60,4 +60,4 @@ def machines() -> tuple[list[dict[str, Any]], list[Passage]]:
             passages.append(
                 Passage(str(len(passages)), name, text.format(name, rng.choice(endings)))
             )
-    return rows, passages
+    return rows, rng.sample(rows, 20), passages

@@ -8,6 +8,7 @@ from rlkern.options import InputError, check_choice, check_count, check_number, 
 from rlkern.recipes.decomposer.example import machines
 from rlkern.recipes.decomposer.judge_config import RubricJudgeConfig
 from rlkern.recipes.decomposer.protocol import ProtocolConfig
+from rlkern.recipes.steps import stage_steps
 from rlkern.retrieval import RetrievalConfig
 from rlkern.train.config import changed_default
 from rlkern.train.recipe import Recipe
@@ -27,6 +28,9 @@ class DecomposeR(ProtocolConfig, RubricJudgeConfig, RetrievalConfig, GRPOConfig,
     top_k: int = changed_default(RetrievalConfig, "top_k", 5)
     beta: float = option(0.001, "the planner's KL weight, to the model that its stage starts from")
     answerer_beta: float = option(0.005, "the answerer's KL weight")
+    planner_steps: int | None = option(
+        None, "the planner's steps, if fewer than --max-steps", free=True
+    )
     answerer_steps: int | None = option(
         None, "stop the answerer's stage before the planner's steps", free=True
     )
@@ -52,7 +56,7 @@ class DecomposeR(ProtocolConfig, RubricJudgeConfig, RetrievalConfig, GRPOConfig,
         "schedule": "linear",
         "temperature": 0.8,
         "sft_steps": 48,
-        "max_steps": 16,
+        "planner_steps": 16,
         "answerer_steps": 3,
     }
 
@@ -67,7 +71,7 @@ class DecomposeR(ProtocolConfig, RubricJudgeConfig, RetrievalConfig, GRPOConfig,
         check_count("sft_steps", self.sft_steps)
         check_number("sft_learning_rate", self.sft_learning_rate, above=0)
         check_number("answerer_beta", self.answerer_beta, at_least=0)
-        self.check_counts(["answerer_steps"])
+        self.check_counts(["planner_steps", "answerer_steps"])
         if self.instruction:
             raise InputError("this recipe has --plan-instruction and two more for --instruction")
 
@@ -83,17 +87,22 @@ class DecomposeR(ProtocolConfig, RubricJudgeConfig, RetrievalConfig, GRPOConfig,
         from rlkern.rewards.embeddings import Embedder
 
         names, device = self.stage_names, trainer.ranks.device
-        rows, passages = (self.data, None) if self.data else machines()
+        rows, held, passages = (self.data, None, None) if self.data else machines()
+        if trainer.folder.first_format == 2:  # such a run chose its own held-out rows
+            held = None
         retrievers = retrievers_for(trainer, self, passages)
         embed = Embedder(self.embedding_model, device, _EMBEDDED_TOKENS)
         judge = build_judge(self, device) if "answerer" in names else None
         desk, held_out_desk = (Desk(self, r, self.top_k, embed, judge) for r in retrievers)
-        cold_start = ColdStart(desk, max_steps=self.sft_steps, learning_rate=self.sft_learning_rate)
+        steps = stage_steps(trainer, "sft_steps") if "sft" in names else None
+        cold_start = ColdStart(desk, max_steps=steps, learning_rate=self.sft_learning_rate)
         cold_start.evaluate_before = names == ["sft"]
+        steps = stage_steps(trainer, "planner_steps")
         stages = (
             cold_start,
-            Planner(desk),
-            Answerer(desk, self.answerer_steps, beta=self.answerer_beta),
+            Planner(desk, max_steps=steps),
+            Answerer(desk, self.answerer_steps, max_steps=steps, beta=self.answerer_beta),
         )
         chosen = [stage for stage in stages if stage.name in names]
-        return trainer.fit(chosen, evaluated_by=Research(held_out_desk, rows))
+        research = Research(held_out_desk, rows, eval_data=self.eval_data or held)
+        return trainer.fit(chosen, evaluated_by=research)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from rlkern.algorithms.config import GRPOConfig
 from rlkern.options import InputError, check_count, check_number, option
 from rlkern.recipes.search_r1.example import town_facts
+from rlkern.recipes.steps import stage_steps
 from rlkern.retrieval import RetrievalConfig
 from rlkern.rewards.search import SearchWeights
 from rlkern.train.config import changed_default
@@ -30,15 +31,17 @@ class SearchR1(RetrievalConfig, GRPOConfig, Recipe):
     alpha: float = option(0.0, "the strength of T2T's shaping on the model's own tokens")
     sft_steps: int = option(0, "cold-start steps on template-built demonstrations")
     sft_learning_rate: float = option(5e-5, "the learning rate of those steps")
+    grpo_steps: int | None = option(None, "GRPO's steps, if fewer than --max-steps", free=True)
 
     EXAMPLE: ClassVar = {
-        "sft_steps": 6,
-        "max_steps": 10,
+        "sft_steps": 8,
+        "sft_learning_rate": 1e-4,
+        "max_steps": 12,
         "prompts_per_step": 4,
         "max_new_tokens": 48,
         "max_turns": 1,
         "top_k": 1,
-        "learning_rate": 1e-5,
+        "learning_rate": 2e-5,
     }
 
     def __post_init__(self) -> None:
@@ -46,6 +49,7 @@ class SearchR1(RetrievalConfig, GRPOConfig, Recipe):
         self.check()
         check_count("max_observation_tokens", self.max_observation_tokens, at_least=self.top_k)
         check_count("sft_steps", self.sft_steps, at_least=0)
+        self.check_counts(["grpo_steps"])
         check_number("sft_learning_rate", self.sft_learning_rate, above=0)
         self.shaping()
         if self.weights() == SearchWeights(0, 0, False):
@@ -67,7 +71,11 @@ class SearchR1(RetrievalConfig, GRPOConfig, Recipe):
         from rlkern.recipes.search_r1.stages import ColdStart, Search
         from rlkern.retrieval.corpus import retrievers_for
 
-        corpus, train, held = (None, self.data, None) if self.data else town_facts()
+        corpus, train, held, demonstrations = (
+            (None, self.data, None, {})
+            if self.data
+            else town_facts(asides=trainer.folder.first_format > 2)
+        )
         training, evaluating = (
             Library(retriever, self.top_k, self.max_observation_tokens)
             for retriever in retrievers_for(trainer, self, corpus)
@@ -76,12 +84,13 @@ class SearchR1(RetrievalConfig, GRPOConfig, Recipe):
         def search(environments: Sequence[SearchEnv]) -> list[float]:
             return [env.reward(self.weights()) for env in environments]
 
-        stages: list[Any] = [
-            Search(rewards=search, env=partial(SearchEnv, library=training), shaping=self.shaping())
-        ]
+        env, steps = partial(SearchEnv, library=training), stage_steps(trainer, "grpo_steps")
+        stages: list[Any] = [Search(None, search, env=env, shaping=self.shaping(), max_steps=steps)]
         if self.sft_steps:
-            sft = {"max_steps": self.sft_steps, "learning_rate": self.sft_learning_rate}
-            stages.insert(0, ColdStart(training, **sft))
+            steps, rate = stage_steps(trainer, "sft_steps"), self.sft_learning_rate
+            stages.insert(
+                0, ColdStart(training, demonstrations, max_steps=steps, learning_rate=rate)
+            )
         env = partial(SearchEnv, library=evaluating)
         return trainer.fit(
             stages, evaluated_by=Search(train, search, env=env, eval_data=self.eval_data or held)
