@@ -3,6 +3,7 @@
 import pytest
 import torch
 import transformers
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 from benchmarks.launches import CountingBackend, count_launches, saved_bytes
 from rlkern.models import policy as policies
@@ -88,6 +89,20 @@ def test_norms_keep_16_bits_under_autocast(monkeypatch):
             assert policy.model.model.norm(torch.ones(32, dtype=dtype)).dtype == torch.bfloat16
 
 
+def test_a_checkpoint_around_a_compiled_layer_recomputes_it_as_it_ran(monkeypatch):
+    policy = policy_with(monkeypatch, "eager", Tuning(compile=True))
+    model, layers = tiny.model("qwen3", **SIZES), policy.model.model.layers
+    for index, layer in enumerate(layers):
+        layers[index] = checkpoint_wrapper(layer)
+    two_passes = (logprobs(policy, ROWS) + logprobs(policy, ROWS)) / 2
+    found, expected = (
+        with_gradients(two_passes, policy.model),
+        with_gradients(alone(model, ROWS), model),
+    )
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+    assert policy.packed.compiled
+
+
 def broken(graph, inputs):
     raise RuntimeError("no compiler")
 
@@ -119,10 +134,3 @@ def test_qwen3_4b_with_lora_checkpoints_16k_tokens_on_an_h100():
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     assert 2048 < default_budget(model.requires_grad_(False), 80 << 30) < 16000
     assert repays(model, torch.device("cuda"), 10**7)
-
-
-def test_an_older_torch_does_not_compile_unasked(monkeypatch):
-    model, device = tiny.model(), torch.device("cpu")
-    for shares in (True, False):
-        monkeypatch.setattr("rlkern.models.compiling.SHARES_GRAPHS", shares)
-        assert repays(model, device, 10**12) == shares

@@ -100,14 +100,14 @@ def tokens_run(model):
 @pytest.mark.parametrize("kind", [*todays_models.MODELS, *OLDER])
 def test_logprobs_and_gradients_match_each_row_run_alone(kind):
     policy, model = Policy(build(kind), tiny.tokenizer()), build(kind)
-    assert policy.path.startswith("plain" if kind == "bloom" else "packed"), policy.path
+    assert policy.path.startswith("plain" if kind in todays_models.PLAIN else "packed"), policy.path
     expected, counts = with_gradients(alone(model, ROWS), model), tokens_run(policy.model)
     for policy.checkpointing in (False, True):
         found = with_gradients(logprobs(policy, ROWS), policy.model)
         torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
     inputs = [(row.prompt + row.completion)[:-1] for row in ROWS]
     prefixes = {tokens[: n + 1] for tokens in inputs for n in range(len(tokens))}
-    if kind not in ("bloom", "phi3"):
+    if kind not in (*todays_models.PLAIN, "phi3"):
         assert counts == [len(prefixes)] * 2
 
 

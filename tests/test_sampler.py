@@ -59,7 +59,7 @@ def limit_slots(monkeypatch, slots):
 def test_turns_match_each_row_run_alone(kind):
     policy, model = shared(kind)
     engine = Engine(policy, 4)
-    assert (engine.route.attend is None) == (kind == "bloom"), engine.path
+    assert (engine.route.attend is None) == (kind in todays_models.PLAIN), engine.path
     rows = converse(engine, PROMPTS, 6, turns=3)
     assert [len(turns) for turns in rows] == [1 + row % 3 for row in range(len(PROMPTS))]
     assert_matches(model, rows)
@@ -125,7 +125,7 @@ def test_a_round_does_not_depend_on_the_one_before():
     assert converse(engine, PROMPTS, 5, turns=2) == first
 
 
-@pytest.mark.parametrize("kind", ["qwen3", "lfm2"])
+@pytest.mark.parametrize("kind", ["qwen3", pytest.param("lfm2", marks=todays_models.PAGED_LFM2)])
 def test_a_group_has_one_prefill_and_a_later_turn_keeps_its_cache(kind, monkeypatch):
     monkeypatch.setattr(policy := shared(kind)[0], "eos_ids", [])
     engine, prompt = engine_with(policy, 2, taped=False), (3, 4, 5, 6, 7)

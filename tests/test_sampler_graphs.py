@@ -18,6 +18,7 @@ from rlkern.rollout.scheduler import BLOCK
 from tests.kernels.test_decoding import needs_range
 from tests.sampling import PROMPTS, assert_matches, converse, tokens_of
 from tests.test_sampler import shared
+from tests.todays_models import PAGED_LFM2
 
 CPU = torch.device("cpu")
 
@@ -52,7 +53,9 @@ def graphed(monkeypatch):
     return engine
 
 
-@pytest.mark.parametrize(("kind", "burst"), [("llama", BLOCK), ("llama", 1), ("lfm2", 4)])
+@pytest.mark.parametrize(
+    ("kind", "burst"), [("llama", BLOCK), ("llama", 1), pytest.param("lfm2", 4, marks=PAGED_LFM2)]
+)
 def test_recorded_steps_follow_the_rows_and_the_growing_cache(graphed, kind, burst):
     policy, model = shared(kind)
     settings = Sampling(top_p=0.9, top_k=12 * (kind == "lfm2"), min_p=0.01)

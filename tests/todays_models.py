@@ -5,10 +5,13 @@ tokeniser is tiny.py's, so nothing is downloaded.
 """
 
 import copy
+import inspect
 from pathlib import Path
 
+import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers.models.lfm2.modeling_lfm2 import Lfm2ShortConv
 
 from tests import tiny
 
@@ -72,6 +75,10 @@ MODELS = {
 }
 # fmt: on
 MULTIMODAL = [name for name, settings in MODELS.items() if "vision_config" in settings]
+# In transformers 5.17 LFM2's convolution gets no extra keywords, so the plain path is right for it.
+_KEYWORDS = "kwargs" in inspect.signature(Lfm2ShortConv.forward).parameters
+PLAIN = ["bloom"] if _KEYWORDS else ["bloom", "lfm2"]
+PAGED_LFM2 = pytest.mark.skipif("lfm2" in PLAIN, reason="this LFM2 has no paged cache")
 
 
 def build(name, **changes):

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rlkern.models.layers import marked_layers
 from rlkern.models.mixers import IMPLEMENTATION, MIXERS, Attention, Layer
@@ -27,8 +28,8 @@ _FEWEST_TOKENS = 5  # fewer could be taken for another dimension, such as the 3 
 _MOST_GRAPHS = 32  # one for each kind of layer, in training, in the reference and in the sampler
 # Tokens x layers x hidden size from which a run should save well over the time of compiling.
 _WORTH_COMPILING = {"cuda": 1e11, "cpu": 5e10}
-# torch 2.11 tells patched layers apart by identity, and so compiles each one. 2.14 does not.
-SHARES_GRAPHS = torch.__version__ >= "2.14"
+# transformers 5.17 checkpoints a layer's whole call, and 5.27 its `forward`.
+_CHECKPOINTS_CALLS = "__call__" in vars(GradientCheckpointingLayer)
 _running = threading.local()
 
 
@@ -36,7 +37,7 @@ def repays(model: Any, device: torch.device, tokens: int) -> bool:
     """Whether to compile for a run of this many tokens a rank. No clock has a say in it."""
     config = model.config.get_text_config()
     work = tokens * config.num_hidden_layers * config.hidden_size
-    return SHARES_GRAPHS and work >= _WORTH_COMPILING.get(device.type, float("inf"))
+    return work >= _WORTH_COMPILING.get(device.type, float("inf"))
 
 
 @torch.library.custom_op("rlkern::attend", mutates_args=())
@@ -74,8 +75,11 @@ def _vary(tensor: Tensor, dim: int) -> None:
 
 
 def _checkpoint_outside(layer: Any, run: Any, forward: Any, *args: Any, **kwargs: Any) -> Any:
-    """transformers checkpoints inside a layer's `forward`, where Dynamo cannot trace it."""
-    if not (layer.gradient_checkpointing and layer.training and torch.is_grad_enabled()):
+    """Moves transformers' checkpoint out of a layer's `forward`, where Dynamo cannot trace it."""
+    if not isinstance(kwargs.get(MIXERS), dict):  # a plain pass, or one that is being compiled
+        return forward(*args, **kwargs)
+    checkpoints = layer.gradient_checkpointing and layer.training and torch.is_grad_enabled()
+    if _CHECKPOINTS_CALLS or not checkpoints:
         return run(forward, *args, **kwargs)
 
     def whole_layer(*args: Any) -> Any:

@@ -195,6 +195,7 @@ class PackedModel:
         """
         patches = ExitStack()
         patches.enter_context(wrapped(self._wrappers))
+        patches.enter_context(wrapped(self._compiled_layers))  # or it would save other tensors
 
         def done() -> None:
             patches.close()

@@ -12,7 +12,19 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedConfig
 
-_BELOW = "rlkern_below"  # on a patch: what the instance held before it, or None
+
+class _Patch:
+    """Its method `forward` is the patch.
+
+    torch.compile knows a method by its code, so patched layers share a graph. A `partial` it knows
+    by identity, at least in torch 2.11.
+    """
+
+    def __init__(self, call: Callable[..., Any], below: Any) -> None:
+        self.call, self.below = call, below  # `below` is what the instance held before, or None
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.call(*args, **kwargs)
 
 
 def _slot(module: nn.Module) -> str:
@@ -26,12 +38,11 @@ def current_forward(module: nn.Module) -> Any:
 
 
 def _install(module: nn.Module, patch: Callable[..., Any]) -> None:
-    setattr(patch, _BELOW, vars(module).get(_slot(module)))
-    vars(module)[_slot(module)] = patch
+    vars(module)[_slot(module)] = _Patch(patch, vars(module).get(_slot(module))).forward
 
 
 def _uninstall(module: nn.Module) -> None:
-    below = getattr(vars(module).pop(_slot(module)), _BELOW)
+    below = vars(module).pop(_slot(module)).__self__.below
     if below is not None:
         vars(module)[_slot(module)] = below
 

@@ -15,7 +15,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 from rlkern.models import causal_lm, lora
 from rlkern.models.batching import device_budget
 from rlkern.models.chat import Chat
-from rlkern.models.compiling import SHARES_GRAPHS, Compiler, repays
+from rlkern.models.compiling import Compiler, repays
 from rlkern.models.fsdp import Root, shard
 from rlkern.models.layers import add_liger, decoder_layers, fuse_norms
 from rlkern.models.lm_head import find_head
@@ -121,8 +121,7 @@ class Policy(Network):
                 check_compiled(self.packed, self._probe, self.device, self.dtype, Compiler())
         elif self.tuning.compile is not True:
             asked = self.tuning.compile is False
-            unpaid = "the run is too short to repay it" if SHARES_GRAPHS else "torch is before 2.14"
-            self.why_eager = "that is turned off" if asked else unpaid
+            self.why_eager = "that is turned off" if asked else "the run is too short to repay it"
         return bool(self.packed and self.packed.compiled)
 
     def _set_towers_aside(self) -> None:

@@ -217,7 +217,7 @@ def test_todays_models_pack_under_their_own_checkpointing(kind):
     counts, before = tokens_run(model), state(model)
     found = with_gradients(scored(model, ROWS[:2]), model)
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
-    assert counts[-1] == 11 + 3 + 13
+    assert counts[-1] == (2 * 25 if kind in todays_models.PLAIN else 11 + 3 + 13)
     assert state(model) == before
 
 

@@ -93,7 +93,8 @@ def test_losses_gradient_norms_and_metrics_match(model, tmp_path, kind, options)
 def test_todays_models_match(tmp_path, kind, name):
     folder = todays_models.save(name, tmp_path / "model")
     options = TWO_MICRO_BATCHES | {"gradient_checkpointing": True}
-    assert is_packed(*assert_same_training(lambda: trainer(kind, folder, tmp_path, **options)))
+    packed = is_packed(*assert_same_training(lambda: trainer(kind, folder, tmp_path, **options)))
+    assert packed == (name not in todays_models.PLAIN)
 
 
 @pytest.mark.parametrize("kind", ["GRPO", "DPO"])
