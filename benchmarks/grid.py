@@ -20,8 +20,12 @@ PEERS = ["eager", "torch.compile", "trl", "liger", "liger-op", "verl"]
 
 
 def gpu_cases() -> Iterator[tuple[Case, list[str]]]:
-    """The cells without a compiling peer come first, since the GPU check has a deadline."""
+    """The GPU check has a deadline, so untimed cells come first, and compiling peers last."""
     quick = [*OURS, "trl"]
+    yield Case(5000, 1600, 50257), quick
+    for hidden in (4096, 1024):
+        yield Case(8192, hidden, 151936, "distill"), [*quick, "rlkern:triton", "liger"]
+        yield Case(8192, hidden, 151936, "sft"), [*OURS, "liger"]
     for hidden, vocab, softcap in GPU_HEADS:
         for options in ({}, {"frozen": True}, {"loss": "dpo"}):
             yield Case(8192, hidden, vocab, softcap=softcap, **options), quick  # type: ignore[arg-type]
@@ -29,10 +33,6 @@ def gpu_cases() -> Iterator[tuple[Case, list[str]]]:
             yield Case(tokens, hidden, vocab, softcap=softcap), quick
     yield Case(8192, 4096, 151936, zero_advantage=0.5), quick
     yield Case(8192, 4096, 151936, support=64), quick
-    yield Case(5000, 1600, 50257), quick
-    for hidden in (4096, 1024):
-        yield Case(8192, hidden, 151936, "distill"), [*quick, "rlkern:triton", "liger"]
-        yield Case(8192, hidden, 151936, "sft"), [*OURS, "liger"]
     yield Case(8192, 4096, 151936), OURS + PEERS
     yield Case(8192, 4096, 151936, "dpo", masked=0.5), OURS + PEERS
     yield Case(8192, 1024, 151936), OURS + PEERS

@@ -122,6 +122,12 @@ def step_rows(
                 }
 
 
+def gpu_rows(device: torch.device) -> Iterator[dict[str, Any]]:
+    """For the GPU check, whose deadline may cut off stock TRL."""
+    for provider in ("rlkern", "patched", "trl"):
+        yield from step_rows(device, ["0.6b-dpo", "0.6b-grpo"], [provider])
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="+", choices=list(CASES))

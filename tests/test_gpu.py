@@ -8,6 +8,7 @@ from rlkern import tuner
 from rlkern.kernels import resolve_device
 from rlkern.kernels.head.routes import Shape
 from tests import oracle
+from tests.kernels.test_distill import exact_divergences
 from tests.oracle import batch, doubles, error
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -25,8 +26,9 @@ def step(hidden, weight, targets, mask, advantages, **options):
 
 
 @pytest.mark.parametrize("budget", [1 << 26, None])
-def test_bf16_on_a_real_head_is_no_worse_than_eager(backend, budget):
-    hidden, weight, _, mask = batch(4, 128, 1024, 151936, torch.bfloat16, spread=4)
+@pytest.mark.parametrize("vocab", [151936, 50257], ids=["qwen", "odd_vocabulary"])
+def test_bf16_on_a_real_head_is_no_worse_than_eager(backend, budget, vocab):
+    hidden, weight, _, mask = batch(4, 128, 1024, vocab, torch.bfloat16, spread=4)
     exact, advantages = doubles(hidden, weight), torch.randn(4)
     targets = torch.distributions.Categorical(logits=exact[0] @ exact[1].T).sample()
     ours = step(hidden, weight, targets, mask, advantages, backend=backend, memory_budget=budget)
@@ -36,6 +38,23 @@ def test_bf16_on_a_real_head_is_no_worse_than_eager(backend, budget):
     assert all(error(a, c) <= error(b, c) for a, b, c in zip(ours, eager, truth, strict=True))
     if backend == "triton-product":
         assert (ours[0] - truth[0]).abs().max() < 1e-3
+
+
+@pytest.mark.parametrize("kernel", ["auto", "triton"])
+@pytest.mark.parametrize("vocab", [151936, 50257])
+def test_distill_loss_on_a_real_head_is_as_exact_as_eager(kernel, vocab):
+    with torch.device("cuda"):
+        student, teacher = (batch(2, 64, 1024, vocab, torch.bfloat16)[:2] for _ in range(2))
+
+    def plain(student, teacher, dtype):
+        sides = ((hidden @ weight.T).to(dtype) for hidden, weight in (student, teacher))
+        return torch.autograd.grad(exact_divergences(*sides, 0.5).mean(), student)
+
+    options = {"beta": 0.5, "backend": kernel, "memory_budget": 1 << 26}
+    loss = rlkern.distill_loss(*student, *(x.detach() for x in teacher), None, **options).loss
+    ours, eager = torch.autograd.grad(loss, student), plain(student, teacher, torch.float32)
+    truth = plain(doubles(*student), doubles(*teacher), torch.float64)
+    assert all(error(a, c) <= 2 * error(b, c) for a, b, c in zip(ours, eager, truth, strict=True))
 
 
 def test_offsets_past_two_to_the_31(backend):

@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 
+from rlkern.kernels.packed_attention import selection
 from rlkern.models.policy import Policy
 from rlkern.models.tuning import Tuning
 from rlkern.models.weights import whole
@@ -30,6 +31,26 @@ KINDS = ["llama", "gpt2", "qwen3", "qwen3_moe", "gemma2"]
 def models(kind, **tuning):
     own, plain = (tiny.model(kind, **ARCHITECTURES[kind][0]) for _ in range(2))
     return Policy(own, tiny.tokenizer(), torch.device("cuda"), Tuning(**tuning)), plain.cuda()
+
+
+@pytest.mark.parametrize("window", [False, True])
+@pytest.mark.parametrize("shape", [(16, 8, 128), (9, 3, 64), (4, 1, 256)])
+@pytest.mark.parametrize(
+    ("dtype", "name"), [(torch.bfloat16, "flash"), (torch.float32, "efficient")]
+)
+def test_the_attention_kernel_passes_its_check(caplog, dtype, name, shape, window):
+    """`select` compares each kernel with matmul and softmax, forward and backward."""
+    caplog.set_level("INFO", selection.__name__)
+    kernel = selection.select.__wrapped__(torch.device("cuda"), dtype, shape, window)
+    assert name in kernel.name, caplog.text
+
+
+@pytest.mark.parametrize("compile", [False, True])
+def test_the_sampler_takes_its_fastest_route(compile):
+    model = tiny.model("qwen3", num_key_value_heads=1, head_dim=128)
+    policy = Policy(model, tiny.tokenizer(), torch.device("cuda"), Tuning(compile=compile))
+    route = "split attention in bursts" + " and compiled layers" * compile
+    assert Engine(policy).path == f"rlkern's engine, with {route}"
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -93,7 +114,10 @@ def test_fsdp_with_16_bit_layers(rank, tmp_path):
 
 @pytest.mark.parametrize(
     ("kind", "compiled"),
-    [*((kind, False) for kind in ("gemma3", "gpt_oss", "llama4", "qwen3_5")), ("qwen3", True)],
+    [
+        *((kind, False) for kind in ("gemma3", "gpt_oss", "llama4", "qwen3_5")),
+        pytest.param("qwen3", True, id="compiled"),
+    ],
 )
 def test_todays_layers_run_packed_with_flash_attention(kind, compiled):
     policy = Policy(build(kind), tiny.tokenizer(), torch.device("cuda"), Tuning(compile=compiled))

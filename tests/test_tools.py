@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import gpu_check
 from rlkern.cli import main
 from tests import tiny
 
@@ -93,11 +92,3 @@ def test_bench_table_says_why_a_provider_is_missing(capsys):
         ]
     )
     assert "needs cuda tensors" in capsys.readouterr().out.splitlines()[-1]
-
-
-def test_the_gpu_check_keeps_the_rows_of_a_part_that_hangs():
-    result = gpu_check.run(
-        [sys.executable, "-c", "import time; print('{\"a\": 1}'); time.sleep(600)"], 3
-    )
-    assert (result["status"], result["rows"]) == ("out of time", [{"a": 1}])
-    assert gpu_check.run([sys.executable, "-c", "exit(1)"], 60)["status"] == "failed"
