@@ -3,11 +3,14 @@
 An eager operator that computes is one launch. A compiled graph has one for each node of Inductor's
 schedule, fused by Triton's rules; no code is generated, and the graph runs as it was traced.
 Packed attention is counted as its flash form, with one launch for the flash kernel itself.
+`TRITON_INTERPRET=1 python -m benchmarks.launches` counts one chunk of the head's losses.
 """
 
 from collections import Counter
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -15,9 +18,11 @@ from torch._inductor import compile_fx, config, scheduler
 from torch._inductor.debug import DebugContext
 from torch._inductor.graph import GraphLowering
 from torch._inductor.virtualized import V
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
+import rlkern
+from rlkern.kernels.head import matmuls, routes
 from rlkern.kernels.packed_attention import Layout, Scoring
 from rlkern.kernels.packed_attention.flash import TorchFlash
 
@@ -132,6 +137,59 @@ def count_launches(function: Callable[[], Any]) -> Counter[str]:
     return counter.launches
 
 
+def count_head_launches(function: Callable[[], Any]) -> Counter[str]:
+    """The launches of a call of the head that runs in Triton's interpreter, as on a GPU.
+
+    A matmul is one launch whatever its dtypes, and so is a read of values on the host.
+    """
+    from triton.runtime.interpreter import InterpretedFunction
+
+    counter = _Counter()
+
+    def as_one(stock: Callable[..., Any], name: str = "") -> Callable[..., Any]:
+        def call(*args: Any, **options: Any) -> Any:
+            counter.launches[name or args[0].fn.__name__] += 1
+            with _disable_current_modes(), torch._C.DisableTorchFunction():
+                return stock(*args, **options)
+
+        return call
+
+    with ExitStack() as stack:
+        for owner, name, replacement in (
+            (matmuls, "matmul_dtype", lambda dtype, device: dtype),
+            (matmuls, "multiply", as_one(matmuls.multiply, "mm")),
+            (Tensor, "is_cpu", False),
+            (Tensor, "tolist", as_one(Tensor.tolist, "read")),
+            (InterpretedFunction, "run", as_one(InterpretedFunction.run)),
+        ):
+            stack.enter_context(patch.object(owner, name, replacement))
+        with counter:
+            function()
+    return counter.launches
+
+
+def loss_launches(
+    loss: str, *, tokens: bool, counted: bool = False, autocast: bool = False, **options: Any
+) -> Counter[str]:
+    """One bf16 chunk with a mask and a trainable head, from the call to the gradients.
+
+    `tokens` is `Route.tokens`, and `counted` gives `num_tokens`. `autocast` has fp32 inputs.
+    """
+    dtype = torch.float32 if autocast else torch.bfloat16
+    leaves = [torch.randn(shape, dtype=dtype).requires_grad_() for shape in ((2, 3, 16), (64, 16))]
+    targets, mask = torch.randint(64, (2, 3)), torch.tensor([[False, True, True]] * 2)
+    given = [*leaves, targets, mask, *[torch.tensor([1.0, -1.0])] * (loss == "grpo")]
+    options |= {"num_tokens": 4} if counted else {}
+
+    def step() -> None:
+        with torch.autocast("cpu", torch.bfloat16, autocast):
+            out = getattr(rlkern, f"{loss}_loss")(*given, backend="triton", **options)
+        out.loss.backward()
+
+    with patch.object(routes, "choose", lambda *_: routes.Route("triton", tokens=tokens)):
+        return count_head_launches(step)
+
+
 def saved_bytes(function: Callable[[], Any], model: torch.nn.Module) -> int:
     """The memory that `function()` leaves saved for backward, besides the model's weights."""
     storages: dict[int, Any] = {}
@@ -145,3 +203,10 @@ def saved_bytes(function: Callable[[], Any], model: torch.nn.Module) -> int:
     for weight in model.parameters():
         storages.pop(weight.untyped_storage().data_ptr(), None)
     return sum(storage.nbytes() for storage in storages.values())
+
+
+if __name__ == "__main__":
+    for loss in ("grpo", "sft"):
+        for case in ({}, {"counted": True}, {"counted": True, "autocast": True}):
+            untuned, tuned = (loss_launches(loss, tokens=each, **case) for each in (False, True))
+            print(f"{loss} {list(case)}: {untuned.total()} untuned, {tuned.total()} {dict(tuned)}")

@@ -9,6 +9,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from unittest.mock import patch
 
 import torch
 import triton
@@ -16,12 +17,21 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
+import rlkern
+from rlkern.head import token_loss
 from rlkern.kernels.attention import triton as decoding
 from rlkern.kernels.attention import triton_split
 from rlkern.kernels.attention.reference import KeyValues, Rows, Scoring
 from rlkern.kernels.deberta import triton as deberta
 from rlkern.kernels.deberta.reference import Norm, Packing, Positions
-from rlkern.kernels.head import triton_divergence, triton_matmul, triton_rows, triton_scaling
+from rlkern.kernels.head import (
+    matmuls,
+    routes,
+    triton_divergence,
+    triton_matmul,
+    triton_rows,
+    triton_scaling,
+)
 from rlkern.kernels.head.contract import Transform
 from rlkern.kernels.head.routes import CANDIDATE_TILES, DEFAULT_TILE
 from rlkern.kernels.losses import triton_advantages, triton_policy, triton_preference
@@ -67,6 +77,25 @@ def compile_instead(kernel, *args, grid, warmup, **keywords):
     }
 
 
+@patch.object(routes, "choose", lambda *_: routes.Route("triton", tokens=True))
+@patch.object(matmuls, "matmul_dtype", lambda dtype, device: dtype)
+@patch.object(matmuls, "project", lambda *_: None)
+@patch.object(matmuls, "multiply", lambda *_, add: None)
+@patch.object(token_loss, "_counted", lambda args, *_: (*[args.targets.numel()] * 2, False))
+def launch_token_losses(count, value):
+    """Through the public functions, whose views and spans decide what is compiled."""
+    hidden, weight = (
+        torch.empty(shape, dtype=torch.bfloat16).requires_grad_()
+        for shape in ((2, count, 1088), (64, 1088))
+    )
+    floats, bias = torch.zeros(2, count), weight.detach()[:, 0]
+    given = {"old_logprobs": floats, "ref_logprobs": floats, "weights": floats, "bias": bias}
+    batch = (hidden, weight, floats.long(), floats.bool())
+    rlkern.sft_loss(*batch).loss.backward()
+    options = {"loss_type": "grpo", "beta": value, "normalizer": value, **given}
+    rlkern.grpo_loss(*batch, floats[:, 0], **options).loss.backward()
+
+
 def launch_all(count, value):
     """`count` is a length and `value` a hyper-parameter. Neither may change what is compiled."""
     ids, floats = torch.zeros(count + 1, dtype=torch.long)[count % 2 :][:count], torch.zeros(count)
@@ -110,6 +139,7 @@ def launch_all(count, value):
     for other in (None, tokens):
         batch = PolicyBatch(tokens.bool(), tokens, other, other, other, None)
         triton_policy.token_terms(tokens, batch, PolicySettings(beta=value, epsilon=value))
+    launch_token_losses(count, value)
     for ref, margins in ((tokens, floats), (tokens[:, 0], None)):
         settings = PreferenceSettings(beta=value, length_normalize=margins is None, ld_alpha=value)
         triton_preference.pair_terms(

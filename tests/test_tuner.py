@@ -19,6 +19,7 @@ from tests.planted import route
 from tests.trainer.common import QUICK, ROWS, fit
 
 CPU, SHAPE, UNTUNED = torch.device("cpu"), Shape(16, 131), Route("cpu")
+TOKENS = Route("cpu", tokens=True)
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="it needs Triton's interpreter")
 
 
@@ -73,13 +74,35 @@ def test_subtler_faults_are_found(monkeypatch, fault, reason):
 
 @pytest.mark.parametrize(
     "candidate",
-    [Route("cpu", routes.CANDIDATE_TILES[-1]), Route("cpu", divergence=True)],
+    [Route("cpu", routes.CANDIDATE_TILES[-1]), Route("cpu", divergence=True), TOKENS],
     ids=str,
 )
 @pytest.mark.usefixtures("narrow_matmuls")
 def test_the_real_kernels_pass(monkeypatch, candidate):
     monkeypatch.setattr(trial, "CHECKED_ROWS", 7)
+    monkeypatch.setattr(trial, "CHECKED_BATCH", (3, 4))
     assert trial.objection(CPU, Shape(16, 301, capped=True, biased=True), candidate) is None
+
+
+def test_a_wrong_metric_of_the_token_kernels_is_found(monkeypatch):
+    from rlkern.kernels.losses import triton_token_loss
+
+    monkeypatch.setattr(trial, "CHECKED_BATCH", (3, 4))
+    loss, entropy, kl, low, high, region = triton_token_loss.SUMS
+    monkeypatch.setattr(triton_token_loss, "SUMS", (loss, entropy, low, kl, high, region))
+    assert trial._token_objection(CPU, SHAPE, TOKENS).startswith("it is wrong")
+
+
+@pytest.mark.parametrize(
+    ("full", "short", "wins"),
+    [(1.0, 2.0, True), (1.1, 1.0, True), (0.9, 2.0, False), (1.0, 1.0, False), (1.1, None, False)],
+)
+def test_token_kernels_must_gain_at_one_length_and_lose_at_none(monkeypatch, full, short, wins):
+    made_up = {trial.TIMED_ROWS: full}
+    monkeypatch.setattr(trial, "_speedup", lambda data, *_: made_up.get(len(data.hidden), short))
+    (ratio,) = trial.timings(CPU, SHAPE, [TOKENS])
+    best = tuner._fastest(UNTUNED, {TOKENS: ratio, route(planted.SOUND): 1.06})
+    assert best == route(planted.SOUND)._replace(tokens=wins)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 """The checked arguments that every function on hidden states shares."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ from rlkern.head.checks import (
 )
 from rlkern.head.sharded import check_same_batch, localize
 from rlkern.kernels import backends
-from rlkern.kernels.head.contract import HeadKernel, Transform
+from rlkern.kernels.head.contract import HeadKernel, Rows, Transform
 from rlkern.kernels.head.gradients import Inputs
 from rlkern.kernels.head.sharded import Shard
 from rlkern.kernels.tensors import autocast_dtype, score_dtype
@@ -29,7 +29,7 @@ class Arguments(NamedTuple):
 
     targets: Tensor  # [N] or [B, L]
     mask: Tensor | None
-    scored: Tensor
+    scored: Any  # a tensor, unless `prepare` was `lazy`
     transform: Transform
     dtype: torch.dtype  # of the inputs, after autocast
     memory_budget: int
@@ -42,6 +42,9 @@ class Arguments(NamedTuple):
     summaries: tuple[str, ...] | None = None  # more per-token outputs, as `head.select` takes them
     num_tokens: int | None = None  # how many are scored, if the caller knows
     kernel: Callable[[Inputs], HeadKernel] | None = None  # for a loss on whole rows of logits
+    # The checked rows, and how many are live, if a kernel has ordered them. The loop then takes
+    # dLoss/dlogprob in that order too.
+    order: tuple[Rows, int] | None = None
 
 
 def _default_budget(weight: Tensor, shard: Shard | None) -> int:
@@ -79,7 +82,10 @@ def prepare(
     temperature: float,
     memory_budget: int | None,
     backend: str,
+    *,
+    lazy: bool = False,
 ) -> tuple[Inputs, Arguments]:
+    """`lazy` leaves the scored tokens to `with_scored`, for a caller that may not need them."""
     shard = None
     if is_sharded(weight):
         if torch.compiler.is_compiling():
@@ -98,12 +104,15 @@ def prepare(
     check_choice("backend", backend, ("auto", *backends.NAMES))
 
     targets = targets.long()
-    scored = scored_tokens(targets, mask)
     if shard:
-        check_same_batch(shard, hidden, targets, scored)
+        check_same_batch(shard, hidden, targets, scored_tokens(targets, mask))
     transform = Transform.of(logit_scale, softcap, temperature)
-    args = Arguments(targets, mask, scored, transform, dtype, memory_budget, backend, shard=shard)
-    return Inputs(hidden.flatten(0, -2), weight, bias), args
+    args = Arguments(targets, mask, None, transform, dtype, memory_budget, backend, shard=shard)
+    return Inputs(hidden.flatten(0, -2), weight, bias), args if lazy else with_scored(args)
+
+
+def with_scored(args: Arguments) -> Arguments:
+    return args._replace(scored=scored_tokens(args.targets, args.mask))
 
 
 def with_count(args: Arguments, num_tokens: int | None, support: Tensor | None = None) -> Arguments:
@@ -121,17 +130,23 @@ def with_count(args: Arguments, num_tokens: int | None, support: Tensor | None =
     return args._replace(num_tokens=num_tokens)
 
 
+def check_normalizer(count: float | Tensor | None, args: Arguments) -> None:
+    if isinstance(count, Tensor):
+        device = None if count.is_cpu else args.targets.device
+        check_tensor("normalizer", count, (), (1,), device=device)
+        if can_read(count):
+            value = count.detach().reshape(()).to(score_dtype(args.dtype))
+            read_checked([Fault(~(value >= 0), value, "normalizer", "must be at least 0")])
+    elif count is not None:
+        check_number("normalizer", count, at_least=0)
+
+
 def checked_normalizer(count: float | Tensor | None, args: Arguments) -> Tensor | None:
     """A count of 0 means that every term is 0 too, and becomes 1."""
+    check_normalizer(count, args)
     if count is None:
         return None
     if not isinstance(count, Tensor):
-        check_number("normalizer", count, at_least=0)
         return args.targets.new_full((), count or 1, dtype=score_dtype(args.dtype))
-    check_tensor(
-        "normalizer", count, (), (1,), device=None if count.is_cpu else args.targets.device
-    )
     count = count.detach().reshape(()).to(score_dtype(args.dtype))
-    if can_read(count):
-        read_checked([Fault(~(count >= 0), count, "normalizer", "must be at least 0")])
     return count.where(count != 0, 1)

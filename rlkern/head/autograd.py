@@ -23,8 +23,11 @@ def needs_of(inputs: Inputs) -> Needs:
     return [tracked and tensor is not None and tensor.requires_grad for tensor in inputs]
 
 
-def deferred_gradients(loop: ChunkLoop, needs: Needs, upstream: Upstream) -> list[Tensor | None]:
+def deferred_gradients(
+    loop: ChunkLoop, needs: Needs, upstream: Upstream, scale: Tensor | None = None
+) -> list[Tensor | None]:
     grads = loop.new_gradients(needs, final=True)
+    grads.scale = scale
     loop.backward(loop.chunks, *upstream, grads)
     loop.release()
     return grads.finish()
@@ -109,14 +112,14 @@ class Deferred(torch.autograd.Function):
         return None, None, *grads
 
 
-class _Early(torch.autograd.Function):
-    """Attaches gradients that are already formed to the loss `value`."""
+class Early(torch.autograd.Function):
+    """Attaches gradients to the loss `value`: formed ones, or those of `token_loss`'s one chunk."""
 
     @staticmethod
     def forward(
         ctx: Any,
         args: Arguments,
-        grads: Gradients,
+        grads: Gradients | ChunkLoop,
         derivatives: Upstream,
         separable: Tensor | None,
         value: Tensor,
@@ -124,7 +127,7 @@ class _Early(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(*inputs, args.targets, args.mask)
         ctx.args, ctx.grads, ctx.derivatives, ctx.separable = args, grads, derivatives, separable
-        return value.clone()
+        return value.detach() if args.order else value.clone()  # a graph may have saved it
 
     @staticmethod
     @once_differentiable
@@ -132,6 +135,9 @@ class _Early(torch.autograd.Function):
         inputs = Inputs(*ctx.saved_tensors[:3])
         # The sums are scaled in place and handed over. A second backward forms them again.
         grads, ctx.grads = ctx.grads, None
+        needs = ctx.needs_input_grad[5:]
+        if isinstance(grads, ChunkLoop):
+            return *[None] * 5, *deferred_gradients(grads, needs, ctx.derivatives, upstream)
         if ctx.separable is not None and not ctx.separable:
             grads = None
             warnings.warn(
@@ -141,7 +147,7 @@ class _Early(torch.autograd.Function):
             )
         if grads is None:
             loop = ChunkLoop(inputs, ctx.args, balance=True)
-            grads = loop.new_gradients(ctx.needs_input_grad[5:], final=False)
+            grads = loop.new_gradients(needs, final=False)
             logprob_grad, entropy_grad = ctx.derivatives
             loop.backward(loop.chunks, logprob_grad, entropy_grad, grads)
             loop.release()
@@ -162,4 +168,4 @@ def early_loss(
     logprobs, *others = loop.results()
     # This evaluation also links the loss to any other trainable tensor in the objective.
     value, metrics = objective(logprobs, *others)
-    return _Early.apply(loop.args, grads, used, separable, value, *inputs), logprobs, metrics
+    return Early.apply(loop.args, grads, used, separable, value, *inputs), logprobs, metrics

@@ -1,7 +1,7 @@
 """Which rows go through the head, in which order and in which chunks. Holds the one host sync."""
 
 from itertools import pairwise
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -51,15 +51,26 @@ def _cut(count: int, units: list[int], capacity: int, balance: bool) -> list[lis
     ]
 
 
+def faults_of(args: Arguments, vocab: int) -> list[Fault]:
+    faults = token_faults(args.targets, args.mask, args.scored, vocab)
+    if args.num_tokens is None:
+        return faults
+    count = args.scored.sum()
+    return [
+        *faults,
+        Fault(count != args.num_tokens, count, "the scored count", "must be num_tokens"),
+    ]
+
+
 def cut_chunks(args: Arguments, vocab: int, capacity: int, *, balance: bool) -> Layout:
     """`capacity` is the most rows in a chunk. Without `balance` the first chunk is full."""
-    targets, total = args.targets.reshape(-1), args.targets.numel()
-    faults = token_faults(args.targets, args.mask, args.scored, vocab)
+    if args.order:
+        (positions, ids, holes), live_count = args.order
+        groups = _cut(len(ids), [], capacity, balance)
+        return Layout(cast(Tensor, positions), ids, live_count, groups, holes)
+    targets, total, faults = args.targets.reshape(-1), args.targets.numel(), faults_of(args, vocab)
     if (count := args.num_tokens) is not None:
-        actual = args.scored.sum()
-        check_unsynced(
-            [*faults, Fault(actual != count, actual, "the scored count", "must be num_tokens")]
-        )
+        check_unsynced(faults)
         rows = args.scored.reshape(-1).to(torch.uint8).argsort(stable=True, descending=True)[:count]
         return Layout(rows, targets[rows], count, _cut(count, [], capacity, balance))
     packed = args.mask is None and args.targets.dim() == 1

@@ -1,6 +1,7 @@
 """The one chunk loop: the order in which chunks are scored, and the memory that they share."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 from torch import Tensor
 
@@ -40,9 +41,13 @@ class ChunkLoop:
         self.layout = cut_chunks(args, kernel.vocab, capacity, balance=balance)
         self.chunks = [chunk for group in self.layout.groups for chunk in group]
         self.form: Form = "factored" if kernel.can_factor and not args.entropy_grad else "logits"
-        self.outputs = hidden.new_zeros(len(kernel.output_names), hidden.shape[0], dtype=self.wide)
         self.buffer: Tensor | None = None
         self.kept: tuple[slice, ScoredChunk] | None = None
+
+    @cached_property
+    def outputs(self) -> Tensor:
+        hidden = self.inputs.hidden
+        return hidden.new_zeros(len(self.kernel.output_names), len(hidden), dtype=self.wide)
 
     def results(self) -> tuple[Tensor, ...]:
         """The kernel's outputs so far, 0 elsewhere, each in the shape of the targets."""
@@ -65,10 +70,14 @@ class ChunkLoop:
     def forward(self, chunks: Sequence[slice], form: Form) -> None:
         """Scores `chunks`, and keeps the first of them for `backward`."""
         for chunk in reversed(chunks):
-            rows = self.layout.rows(chunk)
             # Only the kept chunk is used again, so the others skip writing E.
-            scored = self._score(rows, form if chunk is chunks[0] else "none", again=False)
-            self.outputs[:, rows.positions], self.kept = scored.outputs(), (chunk, scored)
+            scored = self.score(chunk, form if chunk is chunks[0] else "none")
+            self.outputs[:, self.layout.positions(chunk)] = scored.outputs()
+
+    def score(self, chunk: slice, form: Form) -> ScoredChunk:
+        """Scores one chunk and keeps it, for a caller that reads its statistics itself."""
+        self.kept = chunk, self._score(self.layout.rows(chunk), form, again=False)
+        return self.kept[1]
 
     def backward(
         self,
@@ -86,9 +95,10 @@ class ChunkLoop:
                 break
             if kept is None or kept[0] != chunk:
                 kept = chunk, self._score(self.layout.rows(chunk), self.form, again=True)
-            rows = self.layout.rows(slice(chunk.start, min(chunk.stop, live)))
-            of_entropy = None if entropy_grad is None else entropy_grad[rows.positions]
-            self.kernel.backward(rows, kept[1], logprob_grad[rows.positions], of_entropy, grads)
+            rows = self.layout.rows(part := slice(chunk.start, min(chunk.stop, live)))
+            at = part if self.args.order else rows.positions
+            of_entropy = None if entropy_grad is None else entropy_grad[at]
+            self.kernel.backward(rows, kept[1], logprob_grad[at], of_entropy, grads)
 
     def _score(self, rows: Rows, form: Form, *, again: bool) -> ScoredChunk:
         if self.buffer is None:

@@ -75,6 +75,11 @@ class PolicySettings:
         return self.importance_sampling_level == "sequence"
 
     @property
+    def has_kernel(self) -> bool:
+        """Whether Triton's kernels compute a token's surrogate and KL with these settings."""
+        return self.clipped and not (self.by_sequence or self.use_bias_correction_kl)
+
+    @property
     def counts_sequences(self) -> bool:
         return self.loss_type in ("grpo", "sapo", "dr_grpo")
 

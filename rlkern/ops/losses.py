@@ -5,16 +5,12 @@ from __future__ import annotations  # torch.compile cannot trace a nested functi
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
-from rlkern.head import schedule
-from rlkern.head.arguments import Arguments, checked_normalizer, prepare, with_count
+from rlkern.head import schedule, token_loss
+from rlkern.head.arguments import Arguments, checked_normalizer, prepare, with_count, with_scored
 from rlkern.head.autograd import Metrics
-from rlkern.head.checks import (
-    check_tensor,
-    scored_tokens,
-)
+from rlkern.head.checks import check_tensor, scored_tokens
 from rlkern.head.chunks import UNITS
 from rlkern.head.formula import Formula
 from rlkern.kernels.tensors import score_dtype
@@ -43,13 +39,13 @@ def _constant(name: str, tensor: Tensor, args: Arguments, *shapes: Sequence[int]
 
 
 def _per_token(name: str, tensor: Tensor | None, args: Arguments, *, per_row: bool = False) -> Any:
-    """`tensor` for each token, and 0 where none is scored, whatever it held there."""
+    """`tensor` in the shape of the targets, or as [B, 1] if it has a value `per_row`."""
     if tensor is None:
         return None
     shape = args.targets.shape
     rows = [shape[:1], (shape[0], 1)] if per_row and len(shape) == 2 else []
     values = _constant(name, tensor, args, shape, *rows)
-    return torch.where(args.scored, values if values.dim() == len(shape) else values[:, None], 0)
+    return values if values.dim() == len(shape) else values[:, None]
 
 
 def _need_rows(targets: Tensor, what: str, *, pairs: bool = False) -> None:
@@ -123,12 +119,13 @@ def sft_loss(
 ) -> LossOutput:
     """The mean negative log-likelihood of the scored tokens. `normalizer` counts tokens."""
     head = (bias, logit_scale, softcap, temperature, memory_budget, backend)
-    inputs, args = prepare(hidden, weight, targets, mask, *head)
+    inputs, args = prepare(hidden, weight, targets, mask, *head, lazy=True)
+    args = with_count(args, num_tokens, support)
+    if token_loss.serves(inputs, args, support):
+        return LossOutput(*token_loss.loss(inputs, args, normalizer))
+    args = with_scored(args)
     batch = SupervisedBatch(args.scored, checked_normalizer(normalizer, args))
-    formula, args = (
-        Formula("supervised", None, batch, backend),
-        with_count(args, num_tokens, support),
-    )
+    formula = Formula("supervised", None, batch, backend)
     return LossOutput(*schedule.loss(formula, inputs, args, support))
 
 
@@ -184,7 +181,7 @@ def grpo_loss(
         sapo_temperature_neg,
     )
     head = (bias, logit_scale, softcap, temperature, memory_budget, backend)
-    inputs, args = prepare(hidden, weight, targets, mask, *head)
+    inputs, args = prepare(hidden, weight, targets, mask, *head, lazy=True)
     if settings.counts_sequences:
         _need_rows(targets, f"loss_type={loss_type!r}")
     if settings.by_sequence:
@@ -194,26 +191,34 @@ def grpo_loss(
         name = "beta" if beta else "use_bias_correction_kl"
         raise InputError(f"{name} is set, so the KL term needs ref_logprobs")
     check_tensor("advantages", advantages)
-    advantages = _per_token("advantages", advantages, args, per_row=True)
-    count = checked_normalizer(normalizer, args)
-    if not (beta or entropy_coef):
+    constants = (
+        _per_token("advantages", advantages, args, per_row=True),
+        _per_token("weights", weights, args, per_row=True),
+        _per_token("old_logprobs", old_logprobs, args),
+        _per_token("ref_logprobs", ref_logprobs, args),
+    )
+    can_die = not (beta or entropy_coef)  # whether an advantage of 0 means no gradient
+    args = args._replace(skip_dead=can_die and bool(skip_zero_advantage))
+    args = with_count(args, num_tokens, support)._replace(entropy_grad=entropy_coef != 0)
+    # The token kernels skip single tokens, which are whole rows if each row has one advantage.
+    fits = not (entropy_coef or (args.skip_dead and advantages.dim() == 2))
+    if fits and settings.has_kernel and token_loss.serves(inputs, args, support):
+        return LossOutput(*token_loss.loss(inputs, args, normalizer, settings, constants))
+
+    args, count = with_scored(args), checked_normalizer(normalizer, args)
+    # Places that are not scored may hold anything.
+    masked: Any = [None if tensor is None else tensor.where(args.scored, 0) for tensor in constants]
+    advantages, weights, old, ref = masked
+    if can_die:
         live = advantages != 0
-        if skip_zero_advantage:
+        if args.skip_dead:
             if count is None and not settings.counts_sequences:
                 count = args.scored.sum().clamp(min=1)
             rows = live.any(1, keepdim=True) if live.dim() == 2 else live
-            args = args._replace(scored=args.scored & rows, skip_dead=True)
+            args = args._replace(scored=args.scored & rows)
         args = args._replace(live=live)
-    batch = PolicyBatch(
-        args.scored,
-        advantages,
-        _per_token("old_logprobs", old_logprobs, args),
-        _per_token("ref_logprobs", ref_logprobs, args),
-        _per_token("weights", weights, args, per_row=True),
-        count,
-    )
+    batch = PolicyBatch(args.scored, advantages, old, ref, weights, count)
     formula = Formula("policy", settings, batch, backend)
-    args = with_count(args, num_tokens, support)._replace(entropy_grad=entropy_coef != 0)
     return LossOutput(*schedule.loss(formula, inputs, args, support))
 
 

@@ -44,7 +44,8 @@ def candidates(device: torch.device, shape: Shape) -> list[Route]:
         return []
     hopper = torch.cuda.get_device_capability(device) >= (9, 0)
     tiles = [tile for tile in CANDIDATE_TILES if shape.fusable and (hopper or not tile.persistent)]
-    found = [Route("triton", tile) for tile in tiles] + [Route("triton", divergence=True)]
+    found = [Route("triton", tile) for tile in tiles]
+    found += [Route("triton", divergence=True), Route("triton", tokens=True)]
     return found if backends.obstacle("cuda", device, dtype) else [Route("cuda"), *found]
 
 
@@ -82,10 +83,14 @@ def measure(
 
 
 def _fastest(untuned: Route, speedups: Mapping[Route, float | None]) -> Route:
+    """The best matmul and rows, with each of the kernels that stand beside them and gain."""
     faster = {route: ratio for route, ratio in speedups.items() if ratio and ratio >= GAIN}
-    heads = [route for route in faster if not route.divergence]
+    heads = [route for route in faster if not (route.divergence or route.tokens)]
     best = max(heads, key=faster.__getitem__, default=untuned)
-    return best._replace(divergence=any(route.divergence for route in faster))
+    return best._replace(
+        divergence=any(route.divergence for route in faster),
+        tokens=any(route.tokens for route in faster),
+    )
 
 
 def _described(speedups: Mapping[Route, float | None]) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """What the tuner runs in its child processes. Shapes and routes arrive as JSON."""
 
+import math
 import os
 import time
 from collections.abc import Callable
@@ -18,10 +19,12 @@ from rlkern.kernels.head.gradients import Inputs
 from rlkern.kernels.head.routes import Route, Shape
 from rlkern.kernels.head.rowwise import Teacher
 from rlkern.objectives.distillation import divergence
-from rlkern.ops import distill_loss, linear_logprobs, sft_loss
+from rlkern.ops import distill_loss, grpo_loss, linear_logprobs, sft_loss
 
 CHECKED_ROWS = 261  # two tiles and a bit
+CHECKED_BATCH = (5, 523)  # for the token kernels, two of whose blocks it overfills
 TIMED_ROWS = 4096
+_UNSTEADY = "its results change from call to call"
 _GUARD = 8  # rows of NaN on each side of a tensor
 _EXTREME = 4  # the first rows have logits that overflow a plain exponential
 
@@ -115,6 +118,44 @@ class _Head:
         return bool(guards.isnan().all() and chunk.block.isfinite().all())
 
 
+def _token_losses(device: torch.device, shape: Shape, route: Route | None) -> list[Tensor]:
+    """All results of losses that take each branch of the token kernels, on a small vocabulary."""
+    routes.pin(shape := shape._replace(vocab=min(shape.vocab, 1003)), route)
+    data = _Head(device, shape, math.prod(CHECKED_BATCH))
+    mask = torch.rand(CHECKED_BATCH, device=device) > 0.3
+    targets = data.targets.view(CHECKED_BATCH)
+    exact = data.logits(data.hidden).log_softmax(1).gather(1, data.targets[:, None]).view_as(mask)
+    old = (exact + torch.randint_like(exact, -1, 2) / 2).where(mask, torch.nan)  # far from a clip
+    advantages = torch.arange(len(mask), device=device) - 1.0
+    options = {"old_logprobs": old, "ref_logprobs": old - 1, "weights": old.sigmoid(), "beta": 1}
+    options |= {"loss_type": "grpo", "normalizer": mask.sum(), "num_tokens": int(mask.sum())}
+    options["memory_budget"] = mask.numel() * shape.vocab // 2  # several chunks
+
+    def grpo(hidden: Tensor, weight: Tensor, mask: Tensor, wide: bool, **more: Any) -> Any:
+        states = (hidden.float() if wide else hidden).unflatten(0, CHECKED_BATCH)
+        with torch.autocast(device.type, hidden.dtype, states.dtype != hidden.dtype):
+            return grpo_loss(states, weight, targets, mask, advantages, **data.options, **more)
+
+    results, data.targets = [], targets.where(mask, -100).flatten()
+    on_policy = partial(grpo, mask=mask, wide=False, skip_zero_advantage=True)
+    for loss in (data.supervised, on_policy, partial(grpo, mask=mask.long(), wide=True, **options)):
+        leaves = [tensor.detach().requires_grad_() for tensor in (data.hidden, data.weight)]
+        value, logprobs, metrics = loss(*leaves)
+        results += [value.detach(), logprobs, *(metrics[name] for name in sorted(metrics))]
+        results += torch.autograd.grad(value * -64, leaves)
+    return results
+
+
+def _token_objection(device: torch.device, shape: Shape, route: Route) -> str | None:
+    """The matmuls are the untuned route's, so the two may differ only by a rounding or two."""
+    untuned, ours, again = (_token_losses(device, shape, each) for each in (None, route, route))
+    for theirs, found in zip(untuned, ours, strict=True):
+        error, size = (found.float() - theirs).abs().max(), theirs.abs().max()
+        if not error <= size * (2**-6 if theirs.itemsize == 2 else 1e-3):
+            return f"it is wrong: a result of {size:.2g} is {error:.2g} from the untuned one"
+    return None if all(map(torch.equal, ours, again)) else _UNSTEADY
+
+
 def objection(device: torch.device, shape_values: Any, route_values: Any) -> str | None:
     """Why the route must not be used, or None. It may err twice as much as the untuned one."""
     shape, route = Shape(*shape_values), Route.parse(*route_values)
@@ -131,10 +172,10 @@ def objection(device: torch.device, shape_values: Any, route_values: Any) -> str
             if not error <= 2 * allowed + 1e-4 * (1 + truth[rows].abs().max()):
                 return f"it is wrong: its error is {error:.2g}, and the untuned one {allowed:.2g}"
     if not all(all(map(torch.equal, ours, results())) for _ in range(2)):
-        return "its results change from call to call"
-    return (
-        None if data.keeps_to_its_block(route) else "it writes outside its block, or leaves a gap"
-    )
+        return _UNSTEADY
+    if not data.keeps_to_its_block(route):
+        return "it writes outside its block, or leaves a gap"
+    return _token_objection(device, shape, route) if route.tokens else None
 
 
 def _step(
@@ -150,17 +191,25 @@ def _step(
     return time.perf_counter() - start, [per_token.float(), hidden_grad.float()]
 
 
+def _speedup(data: _Head, shape: Shape, route: Route) -> float | None:
+    leaves = [tensor.detach().requires_grad_() for tensor in (data.hidden, data.weight)]
+    loss = data.distilled if route.divergence else data.supervised
+    untuned, tried = (partial(_step, shape, each, loss, leaves) for each in (None, route))
+    pairs = zip(untuned()[1], tried()[1], strict=True)  # the first calls also warm up
+    agrees = all((a - b).norm() <= 0.03 * a.norm() for a, b in pairs)
+    return median(untuned()[0] / tried()[0] for _ in range(5)) if agrees else None
+
+
 def timings(device: torch.device, shape_values: Any, route_values: Any) -> list[float | None]:
     """How many times faster than untuned a whole call is on each route; None if it disagrees."""
     shape = Shape(*shape_values)
     data = _Head(device, shape, TIMED_ROWS)
-    leaves = [tensor.detach().requires_grad_() for tensor in (data.hidden, data.weight)]
     speedups: list[float | None] = []
     for route in (Route.parse(*values) for values in route_values):
-        loss = data.distilled if route.divergence else data.supervised
-        untuned, tried = (partial(_step, shape, each, loss, leaves) for each in (None, route))
-        # The first calls also warm up.
-        pairs = zip(untuned()[1], tried()[1], strict=True)
-        agrees = all((a - b).norm() <= 0.03 * a.norm() for a, b in pairs)
-        speedups.append(median(untuned()[0] / tried()[0] for _ in range(5)) if agrees else None)
+        ratio = _speedup(data, shape, route)
+        # A full chunk's matmuls hide what launches cost. There they need only be no slower.
+        if route.tokens and ratio and ratio >= 0.99:
+            short = _speedup(_Head(device, shape, TIMED_ROWS // 16), shape, route)
+            ratio = short and max(ratio, short)
+        speedups.append(ratio)
     return speedups

@@ -1,6 +1,7 @@
 """The LM head: matmuls with its weight, and passes over rows of logits. See `contract`."""
 
 from functools import cache
+from importlib import import_module
 
 import torch
 
@@ -41,13 +42,18 @@ def select(
     An empty tuple does too, unlike None: it gives a reference model its policy's arithmetic.
     """
     shape = routes.Shape.of(inputs, dtype, transform)
-    rows, tile, _ = routes.choose(backend, inputs.hidden.device, dtype, shape)
-    if tile and not shard and summaries is None:
+    route = routes.choose(backend, inputs.hidden.device, dtype, shape)
+    rows = _row_kernels(route.rows)
+    if route.tile and not shard and summaries is None:
         from rlkern.kernels.head.fused import FusedHead
 
-        return FusedHead(inputs, transform, _row_kernels(rows), tile)
-    if backend == "triton-product":
+        kernel: LibraryHead = FusedHead(inputs, transform, rows, route.tile)
+    elif backend == "triton-product":
         raise InputError(f"backend={backend!r} cannot serve a sharded head or DPO's logs")
-    if shard:
-        return ShardedHead(inputs, dtype, transform, _row_kernels(rows), shard)
-    return LibraryHead(inputs, dtype, transform, _row_kernels(rows), summaries or ())
+    elif shard:
+        return ShardedHead(inputs, dtype, transform, rows, shard)
+    else:
+        kernel = LibraryHead(inputs, dtype, transform, rows, summaries or ())
+    if route.tokens:
+        kernel.token_kernels = import_module("rlkern.kernels.head.triton_tokens")
+    return kernel

@@ -28,8 +28,9 @@ class FusedHead(LibraryHead):
         self.bias = None if self.bias is None else self.bias.to(self.dtype).contiguous()
 
     def score(self, rows: Rows, block: Tensor, form: Form, *, again: bool) -> ScoredChunk:
-        hidden = _aligned(self._hidden(rows))
-        picked = self._target_logits(rows, hidden, block)
+        hidden, picked = self._gather(rows)
+        hidden = _aligned(hidden)
+        picked = self._target_logits(rows, hidden, block) if picked is None else picked
         # Logits that wait for a gradient pass keep three more bits as fp16.
         block = block.view(torch.float16) if form == "logits" else block
         operands = (hidden, self.weight, self.bias, rows.targets, picked)

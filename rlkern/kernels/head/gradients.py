@@ -25,6 +25,7 @@ class Gradients:
         self, inputs: Inputs, needs: Needs, dtypes: Sequence[torch.dtype], backend: str
     ) -> None:
         self.backend, self.started = backend, False
+        self.scale: Tensor | None = None  # multiplies each term; only `triton_tokens` takes one
         self.dtypes = [None if tensor is None else tensor.dtype for tensor in inputs]
         self.hidden, self.weight, self.bias = (
             large_empty(tensor, tensor.shape, dtype) if tensor is not None and needed else None
@@ -40,7 +41,9 @@ class Gradients:
 
         def finished(total: Tensor, dtype: torch.dtype) -> Tensor:
             out = total if total.dtype == dtype else large_empty(total, total.shape, dtype)
-            return out.copy_(total) if scale is None else self._scale_into(total, scale, out)
+            if scale is None:
+                return out if out is total else out.copy_(total)
+            return self._scale_into(total, scale, out)
 
         return [
             None if total is None or dtype is None else finished(total, dtype)

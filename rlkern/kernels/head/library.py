@@ -1,5 +1,7 @@
 """The head as the library's matmuls around a back end's row kernels."""
 
+from types import ModuleType
+
 import torch
 from torch import Tensor
 
@@ -12,6 +14,8 @@ from rlkern.kernels.tensors import score_dtype
 
 class LibraryHead:
     """The plain `HeadKernel`. The others change one of its steps."""
+
+    token_kernels: ModuleType | None = None  # `triton_tokens`, on a route that has them
 
     def __init__(
         self,
@@ -32,11 +36,12 @@ class LibraryHead:
         self.can_factor = self.dtype != torch.float16  # which cannot hold E
 
     def score(self, rows: Rows, block: Tensor, form: Form, *, again: bool) -> ScoredChunk:
-        hidden, targets, transform = self._hidden(rows), rows.targets, self.transform
+        (hidden, picked), targets, transform = self._gather(rows), rows.targets, self.transform
         matmuls.project(hidden, self.weight, self.bias, block)
         names = () if again else self.summaries
         summaries = [summary(name, block, targets, transform) for name in names]
-        picked, factored = self._target_logits(rows, hidden, block), form == "factored"
+        picked = self._target_logits(rows, hidden, block) if picked is None else picked
+        factored = form == "factored"
         stats = self.row_kernels.score(block, targets, picked, transform, exponentiate=factored)
         return ScoredChunk(form, hidden, block, picked, stats, summaries)
 
@@ -51,6 +56,10 @@ class LibraryHead:
         count, kept = rows.targets.shape[0], (chunk.hidden, chunk.block, chunk.picked, chunk.stats)
         whole = count == chunk.block.shape[0]
         hidden, block, picked, stats = kept if whole else (tensor[:count] for tensor in kept)
+        if self.token_kernels and chunk.form == "factored":
+            parts = (logprob_grad, self.transform.gain, self._hidden_grad(block, grads), grads)
+            scaled, factor = self.token_kernels.spread(rows, chunk, *parts)
+            return self._add_to_head(block, scaled, factor, grads)
         if rows.holes:
             logprob_grad = logprob_grad.masked_fill(rows.targets < 0, 0)
         # From here on, dLoss/dlogits = factor * block.
@@ -65,16 +74,34 @@ class LibraryHead:
     def _add_gradients(
         self, rows: Rows, hidden: Tensor, block: Tensor, factor: Tensor, grads: Gradients
     ) -> None:
-        if grads.hidden is not None:
-            unscaled = torch.empty_like(hidden, dtype=self.wide)
-            matmuls.project_back(block, self.weight, unscaled)
+        if (unscaled := self._hidden_grad(block, grads)) is not None and grads.hidden is not None:
             grads.hidden[rows.positions] = unscaled.mul_(factor).to(grads.hidden.dtype)
-        if grads.weight is not None:
-            scaled = (factor * hidden).to(self.dtype)
+        scaled = None if grads.weight is None else (factor * hidden).to(self.dtype)
+        self._add_to_head(block, scaled, factor, grads)
+
+    def _hidden_grad(self, block: Tensor, grads: Gradients) -> Tensor | None:
+        """block W, if dX is needed."""
+        if grads.hidden is None:
+            return None
+        unscaled = block.new_empty(len(block), self.weight.shape[1], dtype=self.wide)
+        matmuls.project_back(block, self.weight, unscaled)
+        return unscaled
+
+    def _add_to_head(
+        self, block: Tensor, scaled: Tensor | None, factor: Tensor, grads: Gradients
+    ) -> None:
+        if grads.weight is not None and scaled is not None:
             matmuls.project_weight(block, scaled, grads.weight, add=grads.started)
         if grads.bias is not None:
             matmuls.multiply(block.T, factor.to(self.dtype), grads.bias[:, None], add=grads.started)
         grads.started = True
+
+    def _gather(self, rows: Rows) -> tuple[Tensor, Tensor | None]:
+        """The rows' hidden states, and their targets' logits if one kernel gives both."""
+        if not self.token_kernels:
+            return self._hidden(rows), None
+        inputs = Inputs(self.hidden, self.weight, self.bias)
+        return self.token_kernels.gather(rows, inputs, self.dtype)
 
     def _hidden(self, rows: Rows) -> Tensor:
         hidden = self.hidden[rows.positions].to(self.dtype).contiguous()

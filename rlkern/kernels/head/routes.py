@@ -70,18 +70,21 @@ class Route(NamedTuple):
     rows: str  # the back end of the row kernels
     tile: Tile | None = None  # of the Triton matmul; None for the library's
     divergence: bool = False  # whether `distill_loss` uses Triton's kernel
+    tokens: bool = False  # whether Triton's token kernels do the small steps around the matmuls
 
     @staticmethod
-    def parse(rows: str, tile: Any = None, divergence: bool = False) -> "Route":
+    def parse(
+        rows: str, tile: Any = None, divergence: bool = False, tokens: bool = False
+    ) -> "Route":
         """From JSON's values."""
-        return Route(rows, Tile(*tile) if tile else None, bool(divergence))
+        return Route(rows, Tile(*tile) if tile else None, bool(divergence), bool(tokens))
 
     def __str__(self) -> str:
         matmul = f"{self.rows} rows"
         if self.tile:
             kind = "persistent" if self.tile.persistent else "fused"
             matmul = f"{kind} matmul {list(self.tile[:5])}"
-        return matmul + ", Triton's divergence" * self.divergence
+        return matmul + ", Triton's divergence" * self.divergence + ", token kernels" * self.tokens
 
 
 _PINNED: dict[Shape, Route | None] = {}
@@ -99,10 +102,9 @@ def tuning_is_off() -> bool:
 @cache
 def cache_folder(device: torch.device) -> Path:
     """Has a file for each tuned `Shape`. Its name changes with the card, libraries and source."""
-    here = Path(__file__).parent
-    return trials.cache_path(
-        "routes", device, [*here.glob("*.py"), *here.parent.glob("triton*.py")]
-    )
+    patterns = ("head/*.py", "losses/triton*.py", "triton*.py")
+    sources = [file for pattern in patterns for file in Path(__file__).parents[1].glob(pattern)]
+    return trials.cache_path("routes", device, sources)
 
 
 def cache_file(device: torch.device, shape: Shape) -> Path:
@@ -124,12 +126,12 @@ def cached(device: torch.device, shape: Shape) -> Route | None:
 
 @cache
 def _table(path: str) -> dict[str, list[tuple[int, Route]]]:
-    def entry(
-        hidden: int, rows: str, tile: list[int] | None, divergence: bool = False, **_: Any
-    ) -> tuple[int, Route]:
+    def entry(hidden: int, rows: str, tile: list[int] | None, **more: Any) -> tuple[int, Route]:
         if rows not in ("triton", "cuda"):
             raise ValueError(f"rows must be triton or cuda, not {rows!r}")
-        return hidden, Route.parse(rows, tile, divergence)
+        return hidden, Route.parse(
+            rows, tile, more.get("divergence", False), more.get("tokens", False)
+        )
 
     try:
         cards = json.loads(Path(path).read_text(encoding="utf-8-sig"))
@@ -169,5 +171,5 @@ def choose(
             return Route(rows)
         if record.tile and fusable:  # only Triton's rows read fp16 logits and write bf16
             return record._replace(rows="triton")
-        return Route(rows, None, record.divergence)
+        return record._replace(rows=rows, tile=None)
     return Route(name, DEFAULT_TILE if name == "triton-product" else None)
