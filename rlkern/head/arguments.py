@@ -45,6 +45,7 @@ class Arguments(NamedTuple):
     # The checked rows, and how many are live, if a kernel has ordered them. The loop then takes
     # dLoss/dlogprob in that order too.
     order: tuple[Rows, int] | None = None
+    accumulating: Tensor | None = None  # the weight, if dW may go straight into its `.grad`
 
 
 def _default_budget(weight: Tensor, shard: Shard | None) -> int:
@@ -82,6 +83,7 @@ def prepare(
     temperature: float,
     memory_budget: int | None,
     backend: str,
+    accumulate_grad: bool = False,
     *,
     lazy: bool = False,
 ) -> tuple[Inputs, Arguments]:
@@ -108,6 +110,8 @@ def prepare(
         check_same_batch(shard, hidden, targets, scored_tokens(targets, mask))
     transform = Transform.of(logit_scale, softcap, temperature)
     args = Arguments(targets, mask, None, transform, dtype, memory_budget, backend, shard=shard)
+    if accumulate_grad and weight.requires_grad and not torch.compiler.is_compiling():
+        args = args._replace(accumulating=weight)
     return Inputs(hidden.flatten(0, -2), weight, bias), args if lazy else with_scored(args)
 
 

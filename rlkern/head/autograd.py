@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from rlkern.head.accumulation import open_grad
 from rlkern.head.arguments import Arguments
 from rlkern.head.loop import ChunkLoop
 from rlkern.kernels.head.gradients import Gradients, Inputs, Needs
@@ -151,7 +152,14 @@ class Early(torch.autograd.Function):
             logprob_grad, entropy_grad = ctx.derivatives
             loop.backward(loop.chunks, logprob_grad, entropy_grad, grads)
             loop.release()
-        return None, None, None, None, upstream, *grads.finish(upstream)
+        return (
+            None,
+            None,
+            None,
+            None,
+            upstream,
+            *grads.finish(upstream, open_grad(ctx.args.accumulating)),
+        )
 
 
 def early_loss(

@@ -5,6 +5,7 @@ from functools import cached_property
 
 from torch import Tensor
 
+from rlkern.head.accumulation import open_grad
 from rlkern.head.arguments import Arguments
 from rlkern.head.chunks import cut_chunks
 from rlkern.kernels import head
@@ -57,12 +58,13 @@ class ChunkLoop:
         self.buffer = self.kept = None
 
     def new_gradients(self, needs: Needs, *, final: bool) -> Gradients:
-        """Sums are fp32, unless they are `final` (never scaled) and have one term."""
+        """Sums are fp32, unless they are `final` (in backward, never scaled) and have one term."""
         terms = sum(chunk.start < self.layout.live for chunk in self.chunks)
         hidden, weight, _ = self.inputs
         direct = final and terms <= 1
         dtypes = (hidden.dtype if final else self.wide, weight.dtype if direct else self.wide)
-        grads = Gradients(self.inputs, needs, (*dtypes, self.wide), self.args.backend)
+        into = open_grad(self.args.accumulating) if final and needs[1] else None
+        grads = Gradients(self.inputs, needs, (*dtypes, self.wide), self.args.backend, into)
         if grads.hidden is not None and self.layout.live < len(hidden):
             grads.hidden.zero_()
         return grads

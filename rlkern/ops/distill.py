@@ -37,6 +37,7 @@ def distill_loss(
     temperature: float = 1.0,
     memory_budget: int | None = None,
     backend: str = "auto",
+    accumulate_grad: bool = False,
 ) -> DistillOutput:
     """The mean divergence between the student and the teacher, over the scored tokens.
 
@@ -45,7 +46,7 @@ def distill_loss(
     hidden size, and gets no gradient. `normalizer` counts tokens.
     """
     check_number("beta", beta, at_least=0, at_most=1)
-    head = (bias, logit_scale, softcap, temperature, memory_budget, backend)
+    head = (bias, logit_scale, softcap, temperature, memory_budget, backend, accumulate_grad)
     inputs, args = prepare(hidden, weight, no_targets(hidden), mask, *head)
     teacher_head = (teacher_bias, teacher_logit_scale, teacher_softcap, temperature)
     teacher = prepare_teacher(inputs, args, teacher_hidden, teacher_weight, *teacher_head)

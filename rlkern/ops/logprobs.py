@@ -35,6 +35,7 @@ def linear_logprobs(
     temperature: float = 1.0,
     memory_budget: int | None = None,
     backend: str = "auto",
+    accumulate_grad: bool = False,
 ) -> TokenScores:
     """Differentiable log p(target) under softmax(hidden @ weight.T), without the full logits.
 
@@ -44,7 +45,7 @@ def linear_logprobs(
     most bytes of logits alive at a time. `support` holds each token's K allowed ids, padded with
     -1: log-probs are then normalised over those, and the entropy stays that of the vocabulary.
     """
-    head = (bias, logit_scale, softcap, temperature, memory_budget, backend)
+    head = (bias, logit_scale, softcap, temperature, memory_budget, backend, accumulate_grad)
     inputs, args = prepare(hidden, weight, targets, mask, *head)
     outputs = schedule.scores(inputs, args._replace(entropy_grad=bool(entropy)), support)
     return TokenScores(outputs["logprobs"], outputs["entropy"] if entropy else None)
@@ -62,13 +63,14 @@ def linear_logprobs_at(
     temperature: float = 1.0,
     memory_budget: int | None = None,
     backend: str = "auto",
+    accumulate_grad: bool = False,
 ) -> Tensor:
     """`linear_logprobs` of several ids a token, such as a teacher's top k, for the cost of one.
 
     `ids` is [..., K], padded with -1. The result has its shape, is normalised over the whole
     vocabulary, and is 0 at padding and where `mask` is false.
     """
-    head = (bias, logit_scale, softcap, temperature, memory_budget, backend)
+    head = (bias, logit_scale, softcap, temperature, memory_budget, backend, accumulate_grad)
     inputs, args = prepare(hidden, weight, no_targets(hidden), mask, *head)
     if args.shard:
         raise InputError("linear_logprobs_at cannot be used with a sharded weight")

@@ -74,6 +74,7 @@ def fused_loss(
     temperature: float = 1.0,
     memory_budget: int | None = None,
     backend: str = "auto",
+    accumulate_grad: bool = False,
 ) -> LossOutput:
     """Any PyTorch objective on log-probs, with as few matmuls as the built-in losses.
 
@@ -85,7 +86,7 @@ def fused_loss(
     if not callable(objective):
         raise TypeError(f"objective must be callable, not {type(objective).__name__}")
     check_choice("unit", unit, UNITS)
-    head = (bias, logit_scale, softcap, temperature, memory_budget, backend)
+    head = (bias, logit_scale, softcap, temperature, memory_budget, backend, accumulate_grad)
     inputs, args = prepare(hidden, weight, targets, mask, *head)
     if unit == "pair":
         _need_rows(targets, "unit='pair'", pairs=True)
@@ -116,9 +117,10 @@ def sft_loss(
     temperature: float = 1.0,
     memory_budget: int | None = None,
     backend: str = "auto",
+    accumulate_grad: bool = False,
 ) -> LossOutput:
     """The mean negative log-likelihood of the scored tokens. `normalizer` counts tokens."""
-    head = (bias, logit_scale, softcap, temperature, memory_budget, backend)
+    head = (bias, logit_scale, softcap, temperature, memory_budget, backend, accumulate_grad)
     inputs, args = prepare(hidden, weight, targets, mask, *head, lazy=True)
     args = with_count(args, num_tokens, support)
     if token_loss.serves(inputs, args, support):
@@ -160,6 +162,7 @@ def grpo_loss(
     temperature: float = 1.0,
     memory_budget: int | None = None,
     backend: str = "auto",
+    accumulate_grad: bool = False,
 ) -> LossOutput:
     """The GRPO family of losses; docs/api.md gives each formula.
 
@@ -180,7 +183,7 @@ def grpo_loss(
         sapo_temperature_pos,
         sapo_temperature_neg,
     )
-    head = (bias, logit_scale, softcap, temperature, memory_budget, backend)
+    head = (bias, logit_scale, softcap, temperature, memory_budget, backend, accumulate_grad)
     inputs, args = prepare(hidden, weight, targets, mask, *head, lazy=True)
     if settings.counts_sequences:
         _need_rows(targets, f"loss_type={loss_type!r}")
@@ -290,6 +293,7 @@ def dpo_loss(
     temperature: float = 1.0,
     memory_budget: int | None = None,
     backend: str = "auto",
+    accumulate_grad: bool = False,
 ) -> LossOutput:
     """The DPO family of losses; docs/api.md gives each formula.
 
@@ -306,7 +310,7 @@ def dpo_loss(
         ld_alpha,
         discopop_tau,
     )
-    head = (bias, logit_scale, softcap, temperature, memory_budget, backend)
+    head = (bias, logit_scale, softcap, temperature, memory_budget, backend, accumulate_grad)
     inputs, args = prepare(hidden, weight, targets, mask, *head)
     _need_rows(targets, "dpo_loss", pairs=True)
     refuse_unused("margins", margins is not None and not settings.has_margin, loss_type)

@@ -206,7 +206,7 @@ class Trainer:
     def head_options(self) -> dict[str, Any]:
         """What each of rlkern's losses takes for this model's head."""
         chosen = {"backend": self.config.backend, "memory_budget": self.config.memory_budget}
-        return self.policy.head.options | chosen
+        return self.policy.head.options | chosen | {"accumulate_grad": True}
 
     def _encode(
         self,

@@ -1,6 +1,10 @@
 """Under torchrun: each distributed layout against one process. It prints what passed."""
 
+import contextlib
+import functools
+import itertools
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +14,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
 import rlkern
+from rlkern.head import accumulation
 from tests import oracle, tiny
 from tests.test_forward import tokens_run
 
@@ -105,6 +110,52 @@ def check_sharded_head():
     assert logprob == pytest.approx(-4.122307e-9, rel=1e-4, abs=0)
 
 
+class Tied(torch.nn.Module):
+    def __init__(self, tied):
+        super().__init__()
+        torch.manual_seed(0)
+        self.embedding, self.head = torch.nn.Embedding(16, 8), torch.nn.Linear(8, 16, bias=False)
+        if tied:
+            self.head.weight = self.embedding.weight
+
+    def forward(self, ids, rows):
+        options = {"memory_budget": oracle.budget(rows, self.head.weight), "accumulate_grad": True}
+        return rlkern.sft_loss(
+            self.embedding(ids), self.head.weight, ids.flip(1), None, **options
+        ).loss
+
+
+def check_accumulation(wrap, unsynced):
+    """Two micro-batches without a reduction and two with one, in one chunk and in several."""
+    for tied, rows in itertools.product((False, True), (100, 5)):
+        plain, model = Tied(tied), Tied(tied)
+        wrapped = wrap(model)
+        with mock.patch.object(accumulation, "_hooked", wraps=accumulation._hooked) as reached:
+            for step in range(4):
+                with unsynced(wrapped) if step < 2 else contextlib.nullcontext():
+                    wrapped((IDS[2 * RANK : 2 * RANK + 2] + step) % 16, rows).backward()
+                ids = (IDS + step) % 16
+                logits = plain.head(plain.embedding(ids)).transpose(1, 2)
+                torch.nn.functional.cross_entropy(logits, ids.flip(1)).backward()
+        assert reached.called
+        ours, expected = ([whole(p.grad) for p in each.parameters()] for each in (model, plain))
+        torch.testing.assert_close(ours, expected)
+
+
+@contextlib.contextmanager
+def fsdp_unsynced(model):
+    model.set_requires_gradient_sync(False)
+    yield
+    model.set_requires_gradient_sync(True)
+
+
+def check_accumulation_in_each_layout():
+    ddp = torch.nn.parallel.DistributedDataParallel
+    for options in ({}, {"gradient_as_bucket_view": True}, {"find_unused_parameters": True}):
+        check_accumulation(functools.partial(ddp, **options), ddp.no_sync)
+    check_accumulation(functools.partial(fully_shard, mesh=MESH), fsdp_unsynced)
+
+
 def check_refusals():
     torch.manual_seed(0)
     hidden, weight, targets, _ = oracle.batch()
@@ -139,6 +190,7 @@ CHECKS = {
     ),
     "tensor parallel": lambda: check_model(colwise(output_layouts=Replicate()), same_batch=True),
     "sharded head": check_sharded_head,
+    "accumulate_grad": check_accumulation_in_each_layout,
     "refusals": check_refusals,
 }
 for name, check in CHECKS.items():

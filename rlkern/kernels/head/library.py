@@ -91,7 +91,7 @@ class LibraryHead:
         self, block: Tensor, scaled: Tensor | None, factor: Tensor, grads: Gradients
     ) -> None:
         if grads.weight is not None and scaled is not None:
-            matmuls.project_weight(block, scaled, grads.weight, add=grads.started)
+            matmuls.project_weight(block, scaled, grads.weight, add=grads.started or grads.borrowed)
         if grads.bias is not None:
             matmuls.multiply(block.T, factor.to(self.dtype), grads.bias[:, None], add=grads.started)
         grads.started = True
