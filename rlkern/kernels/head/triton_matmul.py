@@ -99,42 +99,6 @@ def _exponentiate(
     return partial
 
 
-@triton.jit
-def _tile(
-    row: tl.tensor,
-    tile: tl.tensor,
-    hidden: tl.tensor,
-    weight: tl.tensor,
-    partials: tl.tensor,
-    head: tl.tuple,
-    WIDTH: tl.constexpr,
-    CAPPED: tl.constexpr,
-    FORM: tl.constexpr,
-    DESCRIPTORS: tl.constexpr,
-    UPCAST: tl.constexpr,
-    BM: tl.constexpr,
-    BN: tl.constexpr,
-    BK: tl.constexpr,
-) -> None:
-    count, vocab, column, rows = head[5], head[6], tile * BN, row + tl.arange(0, BM)
-    logits = _accumulate(
-        hidden, weight, row, column, count, vocab, WIDTH, DESCRIPTORS, UPCAST, BM, BN, BK
-    )
-    # A quarter at a time, since the accumulator leaves few registers for temporaries.
-    left, right = halves(logits)
-    parts = halves(left) + halves(right)
-    rest, weighted = tl.zeros((BM,), tl.float32), tl.zeros((BM,), tl.float32)
-    top = tl.full((BM,), float("-inf"), tl.float32)
-    for i in tl.static_range(4):
-        sums = _exponentiate(parts[i], rows, column + i * (BN // 4), head, CAPPED, FORM)
-        rest, weighted, top = rest + sums[0], weighted + sums[1], tl.maximum(top, sums[2])
-    tiles = tl.cdiv(vocab, BN)
-    at = partials + rows.to(tl.int64) * 3 * tiles + tile
-    tl.store(at, rest, mask=rows < count)
-    tl.store(at + tiles, weighted, mask=rows < count)
-    tl.store(at + 2 * tiles, top, mask=rows < count)
-
-
 @triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["targets"])
 def matmul_kernel(
     targets: tl.tensor,
@@ -168,28 +132,28 @@ def matmul_kernel(
     height = tl.minimum(tl.cdiv(count, BM) - first, GROUP)
     row = (first + within % height) * BM
     if again is not None:
-        rows = row + tl.arange(0, BM)
-        if tl.max(tl.load(again + rows, mask=rows < count, other=0), 0) == 0:
+        asked = row + tl.arange(0, BM)
+        if tl.max(tl.load(again + asked, mask=asked < count, other=0), 0) == 0:
             return
     for step in tl.range(STEPS, num_stages=1, disable_licm=True):
         tile = within // height * STEPS + step
         if tile < tiles:
-            _tile(
-                row,
-                tile,
-                hidden,
-                weight,
-                partials,
-                head,
-                WIDTH,
-                CAPPED,
-                FORM,
-                DESCRIPTORS,
-                UPCAST,
-                BM,
-                BN,
-                BK,
+            column, rows = tile * BN, row + tl.arange(0, BM)
+            logits = _accumulate(
+                hidden, weight, row, column, count, vocab, WIDTH, DESCRIPTORS, UPCAST, BM, BN, BK
             )
+            # A quarter at a time, since the accumulator leaves few registers for temporaries.
+            left, right = halves(logits)
+            parts = halves(left) + halves(right)
+            rest, weighted = tl.zeros((BM,), tl.float32), tl.zeros((BM,), tl.float32)
+            top = tl.full((BM,), float("-inf"), tl.float32)
+            for i in tl.static_range(4):
+                sums = _exponentiate(parts[i], rows, column + i * (BN // 4), head, CAPPED, FORM)
+                rest, weighted, top = rest + sums[0], weighted + sums[1], tl.maximum(top, sums[2])
+            at = partials + rows.to(tl.int64) * 3 * tiles + tile
+            tl.store(at, rest, mask=rows < count)
+            tl.store(at + tiles, weighted, mask=rows < count)
+            tl.store(at + 2 * tiles, top, mask=rows < count)
 
 
 @triton.jit(do_not_specialize_on_alignment=["targets"])

@@ -27,14 +27,6 @@ def scale_kernel(
 def scale_into(total: Tensor, scale: Tensor, out: Tensor) -> Tensor:
     """Both are contiguous, and may be the same tensor."""
     count = total.numel()
-    launch(
-        scale_kernel,
-        triton.cdiv(count, _BLOCK),
-        total,
-        scale,
-        out,
-        count,
-        BLOCK=_BLOCK,
-        num_warps=8,
-    )
+    programs = triton.cdiv(count, _BLOCK)
+    launch(scale_kernel, programs, total, scale, out, count, BLOCK=_BLOCK, num_warps=8)
     return out

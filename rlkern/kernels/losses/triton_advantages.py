@@ -18,14 +18,8 @@ from rlkern.objectives.settings import Shaping
 
 
 @triton.jit
-def _right(
-    values: tl.tensor,
-    lengths: tl.tensor,
-    finished: tl.tensor,
-    at: tl.tensor,
-    mask: tl.tensor,
-    max_length: tl.tensor,
-) -> tuple[tl.tensor, tl.tensor]:
+def _right(batch: tl.tuple, at: tl.tensor, mask: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    values, lengths, finished, _min_length, max_length, _alpha = batch
     correct = tl.load(values + at, mask=mask, other=0).to(tl.float32)
     if finished is None:
         done = tl.load(lengths + at, mask=mask, other=0).to(tl.float32) < max_length
@@ -36,21 +30,12 @@ def _right(
 
 
 @triton.jit
-def _reward(
-    values: tl.tensor,
-    lengths: tl.tensor,
-    finished: tl.tensor,
-    at: tl.tensor,
-    mask: tl.tensor,
-    rate: tl.tensor,
-    min_length: tl.tensor,
-    max_length: tl.tensor,
-    alpha: tl.tensor,
-) -> tl.tensor:
+def _reward(batch: tl.tuple, at: tl.tensor, mask: tl.tensor, rate: tl.tensor) -> tl.tensor:
+    values, lengths, _finished, min_length, max_length, alpha = batch
     if lengths is None:
         reward = tl.load(values + at, mask=mask, other=0).to(tl.float32)
     else:
-        right, done = _right(values, lengths, finished, at, mask, max_length)
+        right, done = _right(batch, at, mask)
         length = tl.load(lengths + at, mask=mask, other=0).to(tl.float32)
         length = (length - min_length) / (max_length - min_length)
         length = tl.minimum(tl.maximum(length, 0.0), 1.0)
@@ -73,7 +58,7 @@ def advantages_kernel(
     BY_STD: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    index = tl.program_id(0)
+    index, batch = tl.program_id(0), (values, lengths, finished, min_length, max_length, alpha)
     group = tl.load(group_ids + index)
     size, rate, row_reward, centred, squares = 0.0, 0.0, 0.0, 0.0, 0.0
     # Four scans: size and pass rate, this rollout's reward, the mean, the variance.
@@ -86,11 +71,9 @@ def advantages_kernel(
             if scan == 0:
                 size += tl.sum(member.to(tl.float32), 0)
                 if lengths is not None:
-                    total += tl.sum(_right(values, lengths, finished, at, member, max_length)[0], 0)
+                    total += tl.sum(_right(batch, at, member)[0], 0)
             else:
-                reward = _reward(
-                    values, lengths, finished, at, member, rate, min_length, max_length, alpha
-                )
+                reward = _reward(batch, at, member, rate)
                 if scan == 1:
                     term = tl.where(at == index, reward, 0.0)
                 elif scan == 2:

@@ -14,9 +14,11 @@ from rlkern.kernels.triton_launch import REGISTERS, WithDerivative, launch
 from rlkern.kernels.triton_math import log1p
 from rlkern.objectives import preference
 
+BLOCK = tl.constexpr(512)
+
 
 @triton.jit
-def _length(scored: tl.tensor, width: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+def _length(scored: tl.tensor, width: tl.tensor) -> tl.tensor:
     length = 0
     start = 0
     while start < width:
@@ -28,35 +30,23 @@ def _length(scored: tl.tensor, width: tl.tensor, BLOCK: tl.constexpr) -> tl.tens
 
 @triton.jit
 def _token_weights(
-    scored: tl.tensor,
-    at: tl.tensor,
-    width: tl.tensor,
-    shared_left: tl.tensor,
-    ld_alpha: tl.tensor,
+    pair: tl.tuple, row: tl.tensor, at: tl.tensor, shared_left: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
     """A block's w_t, and how much of the shared length is left after it."""
-    flags = tl.load(scored + at, mask=at < width, other=0).to(tl.int32)
+    scored, width, _shared, ld_alpha = pair
+    flags = tl.load(scored + row * width + at, mask=at < width, other=0).to(tl.int32)
     weights = tl.where(tl.cumsum(flags, 0) <= shared_left, 1.0, ld_alpha) * flags
     return weights, shared_left - tl.sum(flags, 0)
 
 
 @triton.jit
 def _log_ratio(
-    logprobs: tl.tensor,
-    scored: tl.tensor,
-    ref: tl.tensor,
-    row: tl.tensor,
-    width: tl.tensor,
-    shared: tl.tensor,
-    ld_alpha: tl.tensor,
-    REF_PER_TOKEN: tl.constexpr,
-    BLOCK: tl.constexpr,
+    pair: tl.tuple, row: tl.tensor, logprobs: tl.tensor, ref: tl.tensor, REF_PER_TOKEN: tl.constexpr
 ) -> tl.tensor:
-    total = 0.0
-    start = 0
+    width, shared, total, start = pair[1], pair[2], 0.0, 0
     while start < width:
         at = start + tl.arange(0, BLOCK)
-        weights, shared = _token_weights(scored + row * width, at, width, shared, ld_alpha)
+        weights, shared = _token_weights(pair, row, at, shared)
         values = tl.load(logprobs + row * width + at, mask=at < width, other=0.0)
         if REF_PER_TOKEN:
             values -= tl.load(ref + row * width + at, mask=at < width, other=0.0)
@@ -68,19 +58,11 @@ def _log_ratio(
 
 
 @triton.jit
-def _write_derivative(
-    out: tl.tensor,
-    scored: tl.tensor,
-    width: tl.tensor,
-    shared: tl.tensor,
-    ld_alpha: tl.tensor,
-    factor: tl.tensor,
-    BLOCK: tl.constexpr,
-) -> None:
-    start = 0
+def _write_derivative(pair: tl.tuple, row: tl.tensor, out: tl.tensor, factor: tl.tensor) -> None:
+    width, shared, start = pair[1], pair[2], 0
     while start < width:
         at = start + tl.arange(0, BLOCK)
-        weights, shared = _token_weights(scored, at, width, shared, ld_alpha)
+        weights, shared = _token_weights(pair, row, at, shared)
         tl.store(out + at, factor * weights, mask=at < width)
         start += BLOCK
 
@@ -100,23 +82,18 @@ def preference_kernel(
     ld_alpha: tl.tensor,
     NORMALIZE: tl.constexpr,
     REF_PER_TOKEN: tl.constexpr,
-    BLOCK: tl.constexpr,
 ) -> None:
     won = tl.program_id(0).to(tl.int64)
     lost = won + pairs
-    won_length = _length(scored + won * width, width, BLOCK)
-    lost_length = _length(scored + lost * width, width, BLOCK)
-    shared = tl.minimum(won_length, lost_length)
+    won_length = _length(scored + won * width, width)
+    lost_length = _length(scored + lost * width, width)
+    pair = (scored, width, tl.minimum(won_length, lost_length), ld_alpha)
     won_scale, lost_scale = beta, beta
     if NORMALIZE:
         won_scale = beta / tl.maximum(won_length, 1)
         lost_scale = beta / tl.maximum(lost_length, 1)
-    chosen = won_scale * _log_ratio(
-        logprobs, scored, ref, won, width, shared, ld_alpha, REF_PER_TOKEN, BLOCK
-    )
-    rejected = lost_scale * _log_ratio(
-        logprobs, scored, ref, lost, width, shared, ld_alpha, REF_PER_TOKEN, BLOCK
-    )
+    chosen = won_scale * _log_ratio(pair, won, logprobs, ref, REF_PER_TOKEN)
+    rejected = lost_scale * _log_ratio(pair, lost, logprobs, ref, REF_PER_TOKEN)
     logit = chosen - rejected - length_penalty * (won_length - lost_length)
     if margins is not None:
         logit -= tl.load(margins + won)
@@ -125,14 +102,8 @@ def preference_kernel(
     tl.store(out + pairs + won, chosen)
     tl.store(out + pairs + lost, rejected)
     pull = tl.where(logit > 0, small, 1.0) / (1.0 + small)
-    at = won * width
-    _write_derivative(
-        derivative + at, scored + at, width, shared, ld_alpha, -pull * won_scale, BLOCK
-    )
-    at = lost * width
-    _write_derivative(
-        derivative + at, scored + at, width, shared, ld_alpha, pull * lost_scale, BLOCK
-    )
+    _write_derivative(pair, won, derivative + won * width, -pull * won_scale)
+    _write_derivative(pair, lost, derivative + lost * width, pull * lost_scale)
 
 
 def pair_terms(
@@ -155,7 +126,6 @@ def pair_terms(
         *map(float, (settings.beta, settings.length_penalty, settings.ld_alpha)),
         NORMALIZE=bool(settings.length_normalize),
         REF_PER_TOKEN=batch.ref_logprobs.dim() == 2,
-        BLOCK=512,
         maxnreg=REGISTERS,
     )
     loss = WithDerivative.apply(logprobs, out[0, :, None], derivative)
