@@ -15,7 +15,7 @@ from rlkern.cli.bench.measure import interleaved
 from rlkern.kernels import head
 from rlkern.kernels.head import matmuls, triton_matmul
 from rlkern.kernels.head.contract import LOGPROB, Transform
-from rlkern.kernels.head.routes import CANDIDATE_TILES
+from rlkern.kernels.head.routes import candidate_tiles
 
 TOLERANCE = 1e-3  # a tile with a larger log-prob error against float64 cannot win
 
@@ -36,7 +36,8 @@ def measure(case: Case, device: torch.device, row_backends: tuple[str, ...]) -> 
         triton_matmul.score, hidden, weight, None, targets, picked, transform, block, "factored"
     )
     steps: dict[str, Callable[[], Any]] = {name: partial(library, name) for name in row_backends}
-    tiles = {str(list(tile)): tile for tile in CANDIDATE_TILES}
+    major = torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else 9
+    tiles = {str(list(tile)): tile for tile in candidate_tiles(major)}
     errors: dict[str, Any] = {}
     for name, tile in tiles.items():
         try:

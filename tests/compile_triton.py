@@ -5,6 +5,7 @@ specialisation that a GPU would get. Run it without TRITON_INTERPRET, and give i
 """
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -33,7 +34,7 @@ from rlkern.kernels.head import (
     triton_scaling,
 )
 from rlkern.kernels.head.contract import Transform
-from rlkern.kernels.head.routes import CANDIDATE_TILES, DEFAULT_TILE
+from rlkern.kernels.head.routes import DEFAULT_TILE, candidate_tiles
 from rlkern.kernels.losses import triton_advantages, triton_policy, triton_preference
 from rlkern.kernels.support import triton as support
 from rlkern.objectives.policy import PolicyBatch
@@ -121,8 +122,11 @@ def launch_all(count, value):
         block = out.view(torch.float16) if form == "logits" else out
         triton_matmul.score(hidden, weight, bias, ids, floats, transform, block, form, DEFAULT_TILE)
     triton_rows.gradient(out.view(torch.float16), ids, floats, plain, stats, floats, floats, out)
-    for tile in (tile for tile in CANDIDATE_TILES if TARGET.arch >= 90 or not tile.persistent):
+    for tile in candidate_tiles(TARGET.arch // 10):
         triton_matmul.score(hidden, weight, None, ids, floats, plain, out, "factored", tile)
+        if os.environ.get("RLKERN_ALL_TARGETS"):  # the longest epilogue, which can spill or fail
+            bias = weight[:, 0].clone()
+            triton_matmul.score(hidden, weight, bias, ids, floats, capped, out, "factored", tile)
     triton_divergence.divergence(out, out, plain, capped, value / 2, value)
     triton_scaling.scale_into(torch.empty(count, 64), floats.sum(), hidden[:, :64].contiguous())
     support.dots(hidden, weight, torch.zeros(count, count, dtype=torch.long))

@@ -6,7 +6,7 @@ import torch
 import rlkern
 from rlkern import tuner
 from rlkern.kernels import resolve_device
-from rlkern.kernels.head.routes import Shape
+from rlkern.kernels.head.routes import Route, Shape
 from tests import oracle
 from tests.kernels.test_distill import exact_divergences
 from tests.oracle import batch, doubles, error
@@ -124,6 +124,17 @@ def test_small_case(backend):
     for options in ({"temperature": 0.05}, {"entropy_coef": 0.1}, {"support": support}):
         assert all(tensor.isfinite().all() for tensor in step(*inputs, backend=backend, **options))
     assert rlkern.dpo_loss(*inputs, backend=backend).loss.isfinite()
+
+
+def test_small_case_with_the_token_kernels(monkeypatch):
+    """For compute-sanitizer: odd sizes, a row with no advantage, and one chunk or several."""
+    monkeypatch.setattr(
+        "rlkern.kernels.head.routes.choose", lambda *_: Route("triton", tokens=True)
+    )
+    with torch.device("cuda"):
+        inputs = *batch(3, 5, 72, 4203, torch.bfloat16), torch.arange(3.0)
+    for options in ({}, {"loss_type": "grpo", "memory_budget": 1 << 15}):
+        assert all(tensor.isfinite().all() for tensor in step(*inputs, **options))
 
 
 def test_the_tuner_finds_no_kernel_wrong():

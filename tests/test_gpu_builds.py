@@ -13,6 +13,8 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 triton = pytest.importorskip("triton")
+# The most KiB of shared memory for one block, from the CUDA programming guide.
+SHARED = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 
 
 @pytest.fixture(scope="module")
@@ -35,6 +37,7 @@ def test_every_triton_kernel_compiles_once_with_no_spills(reports, arch):
     assert {entry["kernel"] for entry in compiled} == wanted
     assert [entry for entry in compiled if entry["stack"]] == []
     assert reports[arch]["recompiled"] == 0
+    assert [entry for entry in compiled if entry["shared"] > SHARED[arch] * 1024] == []
 
 
 @pytest.mark.parametrize(
@@ -60,10 +63,15 @@ def test_kernels_use_the_wide_instructions(reports, arch, kernel, features):
 
 @pytest.mark.skipif(not os.environ.get("RLKERN_ALL_TARGETS"), reason="set RLKERN_ALL_TARGETS=1")
 @pytest.mark.parametrize("arch", [86, 89, 100, 120])
-def test_every_triton_kernel_compiles_for_the_other_cards(arch):
+def test_every_triton_kernel_fits_the_other_cards(arch):
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, "-m", "tests.compile_triton", str(arch)]
-    assert json.loads(subprocess.check_output(command, cwd=ROOT, env=env))["recompiled"] == 0
+    report = json.loads(subprocess.check_output(command, cwd=ROOT, env=env))
+    compiled = report["kernels"]
+    assert report["recompiled"] == 0
+    assert [entry for entry in compiled if entry["shared"] > SHARED[arch] * 1024] == []
+    assert [entry for entry in compiled if entry["stack"]] == []
+    assert any(entry["kernel"] == "persistent_kernel" for entry in compiled) == (arch >= 90)
 
 
 def test_the_cuda_extension_is_built_for_both_generations_with_no_spills():

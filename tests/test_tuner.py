@@ -75,7 +75,7 @@ def test_subtler_faults_are_found(monkeypatch, fault, reason):
 
 @pytest.mark.parametrize(
     "candidate",
-    [Route("cpu", routes.CANDIDATE_TILES[-1]), Route("cpu", divergence=True), TOKENS],
+    [Route("cpu", routes.candidate_tiles(9)[-1]), Route("cpu", divergence=True), TOKENS],
     ids=str,
 )
 @pytest.mark.usefixtures("narrow_matmuls")
@@ -187,6 +187,16 @@ def test_a_trainer_stores_its_choice_and_resumes_with_it(measured, monkeypatch, 
     assert (routes._PINNED, len(measured)) == ({shape: Route("torch")}, 1)
     fit(rlkern.DPO(ROWS, **QUICK), output_dir=tmp_path / "other", tune=False)
     assert (routes._PINNED, len(measured)) == ({shape: None}, 1)
+
+
+@pytest.mark.parametrize(("major", "persistent"), [(8, 0), (9, 3), (10, 1), (12, 1), (13, 0)])
+def test_a_card_is_offered_its_own_tiles(monkeypatch, major, persistent):
+    """tests/test_gpu_builds.py shows that they fit."""
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (major, 0))
+    monkeypatch.setattr("rlkern.kernels.backends.obstacle", lambda *_: None)
+    offered = tuner.candidates(torch.device("cuda"), SHAPE)
+    assert sum(each.tile.persistent for each in offered if each.tile) == persistent
+    assert Route("triton", tokens=True) in offered
 
 
 def test_a_cpu_has_nothing_to_tune(capsys, tmp_path):

@@ -8,7 +8,7 @@ def _hooked(weight: Tensor) -> bool:
     """Whether a hook waits for the gradient. Those that only read `.grad`, as DDP's, still run."""
     node = torch.autograd.graph.get_gradient_edge(weight).node
     with node.register_prehook(lambda grads: None) as handle:  # the only way to see the others
-        prehooks = len(handle.hooks_dict_ref()) > 1
+        prehooks = len(handle.hooks_dict_ref() or ()) > 1
     return prehooks or bool(weight._backward_hooks or weight._post_accumulate_grad_hooks)
 
 

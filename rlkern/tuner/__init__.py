@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from rlkern.kernels import backends, trials
 from rlkern.kernels.head import routes
-from rlkern.kernels.head.routes import CANDIDATE_TILES, Route, Shape
+from rlkern.kernels.head.routes import Route, Shape
 from rlkern.tuner import trial
 
 GAIN = 1.05  # how much faster a whole call must be
@@ -42,9 +42,8 @@ def candidates(device: torch.device, shape: Shape) -> list[Route]:
     dtype = getattr(torch, shape.dtype)
     if device.type != "cuda" or backends.obstacle("triton", device, dtype):
         return []
-    hopper = torch.cuda.get_device_capability(device) >= (9, 0)
-    tiles = [tile for tile in CANDIDATE_TILES if shape.fusable and (hopper or not tile.persistent)]
-    found = [Route("triton", tile) for tile in tiles]
+    tiles = routes.candidate_tiles(torch.cuda.get_device_capability(device)[0])
+    found = [Route("triton", tile) for tile in tiles if shape.fusable]
     found += [Route("triton", divergence=True), Route("triton", tokens=True)]
     return found if backends.obstacle("cuda", device, dtype) else [Route("cuda"), *found]
 

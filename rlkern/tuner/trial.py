@@ -127,9 +127,9 @@ def _token_losses(device: torch.device, shape: Shape, route: Route | None) -> li
     exact = data.logits(data.hidden).log_softmax(1).gather(1, data.targets[:, None]).view_as(mask)
     old = (exact + torch.randint_like(exact, -1, 2) / 2).where(mask, torch.nan)  # far from a clip
     advantages = torch.arange(len(mask), device=device) - 1.0
-    options = {"old_logprobs": old, "ref_logprobs": old - 1, "weights": old.sigmoid(), "beta": 1}
+    options: Any = {"old_logprobs": old, "ref_logprobs": old - 1, "weights": old.sigmoid()}
     options |= {"loss_type": "grpo", "normalizer": mask.sum(), "num_tokens": int(mask.sum())}
-    options["memory_budget"] = mask.numel() * shape.vocab // 2  # several chunks
+    options |= {"beta": 1, "memory_budget": mask.numel() * shape.vocab // 2}  # several chunks
 
     def grpo(hidden: Tensor, weight: Tensor, mask: Tensor, wide: bool, **more: Any) -> Any:
         states = (hidden.float() if wide else hidden).unflatten(0, CHECKED_BATCH)

@@ -16,6 +16,8 @@ from tests.oracle import Watch, batch, budget, doubles, with_grads
 
 pytestmark = pytest.mark.usefixtures("triton_device")
 FUSED = {"backend": "triton-product"}
+# The interpreter ignores warps and stages, so sm_90's tiles stand for every card's.
+MAJOR = torch.cuda.get_device_capability()[0] if torch.cuda.is_available() else 9
 
 
 @pytest.fixture(params=["own loads", "pointer loads"])
@@ -61,7 +63,7 @@ def test_many_tiles_with_one_overflowing_row(loads):
     assert (ours - exact).abs().max() < 1e-3
 
 
-@pytest.mark.parametrize("tile", routes.CANDIDATE_TILES, ids=lambda tile: str(list(tile)))
+@pytest.mark.parametrize("tile", routes.candidate_tiles(MAJOR), ids=lambda tile: str(list(tile)))
 def test_each_candidate_tile(tile, monkeypatch):
     """Several tiles each way, with a row that overflows."""
     monkeypatch.setattr(routes, "DEFAULT_TILE", tile)

@@ -5,6 +5,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import rlkern
+from rlkern.head.arguments import _default_budget
 from tests import oracle
 from tests.oracle import Watch, assert_near, batch, budget, doubles, with_grads
 
@@ -106,6 +107,15 @@ def test_a_trainable_head_allocates_one_chunk_and_one_gradient(backend):
             hidden, weight, targets, mask, torch.ones(4), memory_budget=limit, backend=backend
         ).loss.backward()
     assert [size for size in watch.sizes if size > limit] == [weight.numel() * 4]
+
+
+@pytest.mark.parametrize(
+    ("width", "vocab"), [(1024, 151936), (4096, 151936), (2304, 256000), (768, 50257)]
+)
+def test_a_gpus_default_chunk_fills_it(width, vocab):
+    """Under 4,096 rows, dX leaves multiprocessors idle."""
+    limit = _default_budget(torch.empty(vocab, width, device="meta"), None)
+    assert limit // (2 * (vocab + -vocab % 64)) >= 4096
 
 
 OBJECTIVES = {

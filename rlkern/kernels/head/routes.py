@@ -33,14 +33,18 @@ class Tile(NamedTuple):
 
 
 DEFAULT_TILE = Tile(128, 128, 64, 8, 4)
-# What the tuner tries.
-CANDIDATE_TILES = (
-    DEFAULT_TILE,
-    Tile(128, 128, 64, 8, 3),
-    Tile(128, 128, 64, 8, 4, persistent=True),
-    Tile(128, 256, 64, 8, 3, persistent=True),
-    Tile(128, 256, 64, 8, 4, persistent=True),
-)
+# What the tuner tries, by major compute capability. Each fits those cards' registers and shared
+# memory. Before 9, the persistent matmul's loads cannot run ahead of its products.
+FUSED_TILES = (DEFAULT_TILE, Tile(128, 128, 64, 8, 3))
+PERSISTENT_TILES = {
+    9: [Tile(128, columns, 64, 8, n, True) for columns, n in ((128, 4), (256, 3), (256, 4))],
+    10: [Tile(128, 128, 64, 4, 4, True)],  # with 8 warps, Triton cannot compile a softcap
+    12: [Tile(128, 128, 64, 8, 3, True)],
+}
+
+
+def candidate_tiles(major: int) -> list[Tile]:
+    return [*FUSED_TILES, *PERSISTENT_TILES.get(major, [])]
 
 
 class Shape(NamedTuple):
