@@ -1,6 +1,5 @@
 // The kernels of a decoding step, which has few rows: a matmul, attention over a cache, and a norm.
 #include <cmath>
-#include <new>
 
 #include "kernels.h"
 #include "team.h"
@@ -9,14 +8,6 @@ namespace rlkern {
 namespace {
 
 constexpr int kLanes = RLKERN_LANES, kOutputs = 6, kSlice = 32;
-
-// Not std::vector, whose functions the linker could take from a wider instruction set's build.
-struct Scratch {
-  explicit Scratch(int64_t floats) : data(new (kLine) float[floats]) {}
-  ~Scratch() { operator delete[](data, kLine); }
-  static constexpr std::align_val_t kLine{64};  // no vector straddles two cache lines
-  float* data;
-};
 
 // kOutputs outputs of kVectors * kLanes rows. The lanes are rows, so the weights stay as they
 // are stored: a library matmul spends longer repacking them than multiplying so few rows.

@@ -1,4 +1,5 @@
 // `divergence` of rlkern/kernels/head/distill.py: a thread per pair of rows, in four passes.
+// Each leaves its results in the thread's scratch rows, so no exponential or logarithm is repeated.
 // Logarithms are in bits until a result is written.
 #include <array>
 
@@ -40,9 +41,10 @@ RLKERN_INLINE std::array<float, kSums> summed(int vocab, Add add) {
 template <class T>
 struct Softmax {
   const Row<Team, T, true> row;
-  float top = 0.f, log_total = 0.f;
+  float top = 0.f, total = 1.f, log_total = 0.f;
 
-  Softmax(const T* logits, int vocab, float inner, float outer)
+  // Fills `powers` with the probabilities times `total`, in whole packs.
+  Softmax(const T* logits, int vocab, float inner, float outer, float* powers)
       : row{logits, nullptr, vocab, -1, inner, outer} {
     Floats highest = splat(-INFINITY), pack[kParts], slopes[kParts];
     for (int at = 0; at < vocab; at += kPack) {
@@ -50,10 +52,13 @@ struct Softmax {
       for (const Floats& level : pack) highest = Team::larger(level, highest);
     }
     top = Team::max(highest);
-    log_total = log2f(summed<1>(vocab, [&](int at, Floats* sums) {
+    total = summed<1>(vocab, [&](int at, Floats* sums) {
       logprobs(at, pack, slopes);
-      for (const Floats& bits : pack) sums[0] += power(bits);
-    })[0]);
+      RLKERN_UNROLL
+      for (Floats& x : pack) sums[0] += x = power(x);
+      Team::store(pack, powers + at, kPack);
+    })[0];
+    log_total = log2f(total);
   }
 
   RLKERN_INLINE void levels(int at, Floats (&pack)[kParts], Floats (&slopes)[kParts]) const {
@@ -72,23 +77,24 @@ struct Softmax {
 };
 
 template <class T>
-void divergence(const Divergence& job, int64_t r) {
+void divergence(const Divergence& job, int64_t r, float* first, float* second) {
   T* const out = static_cast<T*>(job.student) + r * job.stride;
-  const Softmax<T> student(out, job.vocab, job.inner, job.outer);
+  const Softmax<T> student(out, job.vocab, job.inner, job.outer, first);
   const Softmax<T> teacher(static_cast<const T*>(job.teacher) + r * job.stride, job.vocab,
-                           job.teacher_inner, job.teacher_outer);
+                           job.teacher_inner, job.teacher_outer, second);
   // The loss is a KL(q || m) + b KL(p || m), where m is q, p or their mixture.
   const float beta = job.beta, a = beta == 1.f ? 1.f : 1.f - beta, b = beta == 0.f ? 1.f : beta;
-  Floats log_q[kParts], log_p[kParts], slopes[kParts], unused[kParts];
-  const auto log_m = [&](int i, Floats q, Floats p) __attribute__((always_inline)) {
-    return beta == 0.f ? log_q[i] : beta == 1.f ? log_p[i] : log_bits(a * q + b * p);
-  };
-  const auto sums = summed<3>(job.vocab, [&](int at, Floats* sums) {
-    student.logprobs(at, log_q, slopes);
+  const float q_share = 1.f / student.total, p_share = 1.f / teacher.total;
+  const auto sums = summed<3>(job.vocab, [=](int at, Floats* sums) {
+    Floats log_q[kParts], log_p[kParts], unused[kParts];
+    student.logprobs(at, log_q, unused);
     teacher.logprobs(at, log_p, unused);
     RLKERN_UNROLL
-    for (int i = 0; i < kParts; ++i) {
-      const Floats q = power(log_q[i]), p = power(log_p[i]), mixed = log_m(i, q, p);
+    for (int i = 0; i < kParts; ++i, at += Team::kLanes) {
+      const Floats q = widen(first + at) * q_share, p = widen(second + at) * p_share;
+      const Floats mixed = beta == 0.f ? log_q[i] : beta == 1.f ? log_p[i] : log_bits(a * q + b * p);
+      narrow(first + at, beta == 0.f ? q - p : q);
+      narrow(second + at, log_q[i] - mixed);
       sums[0] += q * (log_q[i] - mixed);
       sums[1] += p * (log_p[i] - mixed);
       sums[2] -= q * log_q[i];
@@ -99,14 +105,12 @@ void divergence(const Divergence& job, int64_t r) {
   if (job.scale == 0.f) return;
 
   for (int at = 0; at < job.vocab; at += kPack) {
-    Floats grad[kParts];
-    student.logprobs(at, log_q, slopes);
-    teacher.logprobs(at, log_p, unused);
+    Floats grad[kParts], slopes[kParts];
+    student.levels(at, grad, slopes);
     RLKERN_UNROLL
-    for (int i = 0; i < kParts; ++i) {
-      const Floats q = power(log_q[i]), p = power(log_p[i]);
-      grad[i] = beta == 0.f ? q - p : q * (log_q[i] - log_m(i, q, p) - sums[0]) * (a * kLn2);
-      grad[i] *= slopes[i] * job.scale;
+    for (int i = 0, column = at; i < kParts; ++i, column += Team::kLanes) {
+      grad[i] = widen(first + column) * slopes[i] * job.scale;
+      if (beta != 0.f) grad[i] *= (widen(second + column) - sums[0]) * (a * kLn2);
     }
     Team::store(grad, out + at, job.vocab - at);
   }
@@ -119,8 +123,13 @@ void run<RLKERN_LANES>(const Divergence& job, int threads) {
   const auto row = job.dtype == kFloat32    ? divergence<float>
                    : job.dtype == kBfloat16 ? divergence<Bfloat16>
                                             : divergence<Float16>;
-#pragma omp parallel for num_threads(threads) schedule(guided) if (job.rows * job.vocab > 1 << 13)
-  for (int64_t r = 0; r < job.rows; ++r) row(job, r);
+  const int64_t width = (job.vocab / kPack + 1) * kPack;
+#pragma omp parallel num_threads(threads) if (job.rows * job.vocab > 1 << 13)
+  {
+    const Scratch scratch(2 * width);
+#pragma omp for schedule(guided) nowait
+    for (int64_t r = 0; r < job.rows; ++r) row(job, r, scratch.data, scratch.data + width);
+  }
 }
 
 }  // namespace rlkern

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstring>
+#include <new>
 
 #include "../softmax.h"
 
@@ -19,6 +20,14 @@ typedef uint16_t Halves __attribute__((vector_size(2 * RLKERN_LANES)));
 
 enum class Bfloat16 : uint16_t {};
 enum class Float16 : uint16_t {};
+
+// Not std::vector, whose functions the linker could take from a wider instruction set's build.
+struct Scratch {
+  explicit Scratch(int64_t floats) : data(new (kLine) float[floats]) {}
+  ~Scratch() { operator delete[](data, kLine); }
+  static constexpr std::align_val_t kLine{64};  // no vector straddles two cache lines
+  float* data;
+};
 
 template <class To, class From>
 RLKERN_INLINE To read(const From* from) {
