@@ -89,7 +89,7 @@ def test_graphs_last_between_turns_and_the_host_waits_once_a_burst(graphed, monk
 )
 def test_the_trial_decides_between_the_triton_kernels(monkeypatch, kind, verdict, chosen):
     monkeypatch.setattr(attention, "select", partial(lambda stock, _, *a: stock("triton", *a), attention.select))  # fmt: skip
-    monkeypatch.setattr(attention, "run_trial", lambda *_: verdict)
+    monkeypatch.setattr(attention, "verdict", lambda *_: verdict)
     engine = Engine(shared(kind)[0])
     assert engine.route.name == chosen, engine.path
     assert ("no split attention, because it is slow" in engine.path) == bool(verdict)

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from rlkern import tuner
 from rlkern.cli.bench import model_head
 from rlkern.kernels import resolve_device
-from rlkern.kernels.head import routes
+from rlkern.kernels.head import routes, streaming
+from rlkern.kernels.trials import verdict
 from rlkern.options import InputError, RunError, check_choice, check_count, check_number, option
 
 
@@ -17,7 +18,7 @@ class Config:
     softcap: float | None = option(None, "without it, the model's or none")
     bias: bool = option(False, "the head has a bias")
     dtype: str = option("bfloat16", "of the matmuls")
-    seconds: float = option(tuner.SECONDS, "the most time to take")
+    seconds: float = option(tuner.SECONDS, "the most time for the head, and again for given logits")
 
     def __post_init__(self) -> None:
         if not self.model and None in (self.hidden, self.vocab):
@@ -38,8 +39,11 @@ def main(config: Config) -> None:
         print("nothing to tune: the other kernels need Triton and an NVIDIA GPU from sm_80")
         return
     report = tuner.tune(device, shape, config.seconds)
-    for name, verdict in report.verdicts.items():
-        print(f"{name:46}{verdict}")
+    for name, outcome in report.verdicts.items():
+        print(f"{name:46}{outcome}")
+    if device.type == "cuda":
+        trial = streaming.objection, device, config.dtype, vocab
+        print(f"{'streamed logits':46}{verdict(*trial, seconds=config.seconds) or 'chosen'}")
     if not report.complete:
         raise RunError("tuning could not finish; the earlier choice, if there is one, stays")
     if routes.cached(device, shape) != report.route:

@@ -54,8 +54,29 @@ def run_trial(
     )
     with suppress(OSError, ValueError):
         return json.loads(answer.read_text())
+    if not seconds:  # the caller only reads the cache
+        raise TrialError("its trial has not run")
     store(answer, result := in_child(function, device, *arguments, seconds=seconds))
     return result
+
+
+def verdict(objection: Callable[..., Any], *arguments: Any, seconds: float = 120) -> str | None:
+    """`run_trial` for a function that says why not to use a kernel. No answer is a reason too."""
+    try:
+        return run_trial(objection, *arguments, seconds=seconds)
+    except TrialError as error:
+        return str(error)
+
+
+def no_gain(device: torch.device, new: Callable[[], Any], old: Callable[[], Any]) -> str | None:
+    """The objection to a kernel that varies, or that on a GPU is not 5% faster."""
+    from triton.testing import do_bench
+
+    if not all(torch.equal(new(), new()) for _ in range(2)):
+        return "its results vary on this device"
+    times = (do_bench(call, return_mode="median") for call in (new, old))
+    slow = device.type == "cuda" and 1.05 * next(times) > next(times)
+    return "it is no faster on this device" if slow else None
 
 
 def in_child(

@@ -101,15 +101,14 @@ def token_logprobs(
     """`linear_logprobs` for logits that already exist, [B, L, V] or [N, V]. They are only read."""
     check_tokens("logits", logits, targets, mask)
     check_number("temperature", temperature, above=0)
-    targets = targets.long()
+    targets, vocab, scale = targets.long(), logits.shape[-1], float(1 / temperature)
+    if support is None or entropy:  # first, so that a GPU works while the checks are launched
+        dense = logits if logits.stride(-1) == 1 else logits.contiguous()
+        labels = targets if mask is None else targets.where(mask.bool(), IGNORE_INDEX)
+        logprobs, entropies = LogitScores.apply(dense, labels, scale, backend)
     scored = scored_tokens(targets, mask)
-    vocab, scale = logits.shape[-1], float(1 / temperature)
     ids, faults = (None, []) if support is None else allowed_ids(support, targets, scored, vocab)
     checker(mask, targets)([*token_faults(targets, mask, scored, vocab), *faults])
-    if ids is None or entropy:
-        dense = logits if logits.stride(-1) == 1 else logits.contiguous()
-        labels = targets.where(scored, IGNORE_INDEX)
-        logprobs, entropies = LogitScores.apply(dense, labels, scale, backend)
     if ids is not None:
         chosen = logits.gather(-1, ids.clamp(min=0).unflatten(0, targets.shape)).flatten(0, -2)
         logprobs = normalize_over(ids, chosen, targets, scored, scale, backend)

@@ -10,7 +10,7 @@ import torch
 
 from rlkern.kernels import backends
 from rlkern.kernels.attention import reference
-from rlkern.kernels.trials import TrialError, run_trial
+from rlkern.kernels.trials import verdict
 
 
 def select(backend: str, device: torch.device, dtype: torch.dtype) -> Any:
@@ -36,7 +36,4 @@ def split_kernel(
     from rlkern.kernels.attention import trial, triton_split
 
     dtype_name, distinct = str(dtype).removeprefix("torch."), sorted(set(shapes))
-    try:
-        return run_trial(trial.objection, device, dtype_name, distinct) or triton_split.attend
-    except TrialError as error:
-        return str(error)
+    return verdict(trial.objection, device, dtype_name, distinct) or triton_split.attend

@@ -1,19 +1,19 @@
 """What the split kernel must show on a GPU before the sampler uses it."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from triton.testing import do_bench
 
+from rlkern.kernels import trials
 from rlkern.kernels.attention import reference, triton, triton_split
 from rlkern.kernels.attention.reference import KeyValues, Rows, Scoring
 
 # A table of one span, then one with rows at the edges of spans and a row of longer spans.
 _POSITIONS = [(0, 1, 63, 64, 300), (0, 511, 512, 513, 2000, 9000)]
 _LONG_TAILED = [4095 // (1 + row % 16) for row in range(128)]
-_LEAST_GAIN = 1.05
 
 
 class Shape(NamedTuple):
@@ -71,7 +71,6 @@ def objection(device: torch.device, dtype_name: str, layers: list[list[Any]]) ->
             return fault
         if device.type == "cuda" and shapes and not any(any(shape[3:]) for shape in shapes):
             case = _case(shapes[0], dtype, _LONG_TAILED)
-            split = do_bench(lambda: triton_split.attend(*case), return_mode="median")
-            if do_bench(lambda: triton.attend(*case), return_mode="median") < _LEAST_GAIN * split:
-                return "it is no faster on this device"
+            split, unsplit = (partial(form.attend, *case) for form in (triton_split, triton))
+            return trials.no_gain(device, split, unsplit)
     return None

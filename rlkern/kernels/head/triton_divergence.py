@@ -10,8 +10,8 @@ import triton.language as tl
 from torch import Tensor
 
 from rlkern.kernels.head.contract import Transform
-from rlkern.kernels.head.triton_rows import block_columns, load_block, store_block
-from rlkern.kernels.triton_launch import REGISTERS, launch
+from rlkern.kernels.head.triton_rows import TILE, block_columns, load_block, store_block
+from rlkern.kernels.triton_launch import launch
 from rlkern.kernels.triton_math import LN2, LOG2E, softcap
 
 LOWEST = tl.constexpr(-1e4 * LOG2E.value)  # stands for -inf, so that its product with 0 is 0
@@ -126,13 +126,5 @@ def divergence(
     results = student.new_empty(len(student), 2, dtype=torch.float32)
     rows = (student, teacher, student.stride(0), student.shape[1], results)
     settings = (*transform, *teacher_transform, float(beta), scale)
-    launch(
-        divergence_kernel,
-        len(student),
-        *rows,
-        *settings,
-        BLOCK=4096,
-        num_warps=8,
-        maxnreg=REGISTERS,
-    )
+    launch(divergence_kernel, len(student), *rows, *settings, **TILE)
     return results

@@ -6,11 +6,14 @@
 
 A block that would overflow stops the sweep before it is written. The row then shifts by its
 maximum: what was written is rescaled, and the sweep goes on. Exponents are in bits.
+
+Without `picked`, `score` streams logits that have no softcap: loads are aligned wherever a row
+starts, and each thread shifts by its own running maximum, so threads meet only at the row's end.
 """
 
 import triton
 import triton.language as tl
-from torch import Tensor
+from torch import Tensor, float32
 
 from rlkern.kernels.head.contract import Transform, row_layout
 from rlkern.kernels.triton_launch import REGISTERS, launch
@@ -135,6 +138,34 @@ def store_stats(
     tl.store(at + 4, mean)
 
 
+@triton.jit
+def _stream(
+    row: tl.tensor, ids: tl.tuple, outer: tl.tensor, stats: tl.tensor, BLOCK: tl.constexpr
+) -> None:
+    first, target, end = ids  # counted from `row`, the aligned address before the first logit
+    level = tl.load(row + target).to(tl.float32)
+    rest, weighted = tl.zeros((BLOCK // 8,), tl.float32), tl.zeros((BLOCK // 8,), tl.float32)
+    tops, block = rest + tl.maximum(level, -1e30), 0
+    while block * BLOCK < end:
+        columns = block_columns(block, BLOCK)
+        if (block * BLOCK < first) | (block == target // BLOCK) | (block == end // BLOCK):
+            counted = (columns >= first) & (columns < end) & (columns != target)
+            values = tl.load(row + columns, counted, float("-inf")).to(tl.float32)
+        else:
+            values = tl.load(row + columns).to(tl.float32)
+        higher = tl.maximum(tops, tl.max(values, 1))
+        drop, exponent = bits(tops, higher, outer), (values - higher[:, None]) * (outer * LOG2E)
+        exponent = tl.maximum(exponent, FLOOR, tl.PropagateNan.ALL)
+        e, kept = tl.exp2(exponent), tl.exp2(drop)
+        weighted = (weighted + drop * rest) * kept + tl.sum(e * exponent, 1)
+        rest, tops, block = rest * kept + tl.sum(e, 1), higher, block + 1
+    shift = tl.max(tops, 0)
+    drop = bits(tops, shift, outer)
+    sums = tl.sum(rest * tl.exp2(drop), 0), tl.sum((weighted + drop * rest) * tl.exp2(drop), 0)
+    logprob, entropy, total, mean = finish(sums[0], sums[1], (level - shift) * outer)
+    store_stats(stats, logprob, entropy, shift, total, mean)
+
+
 @triton.jit(do_not_specialize=["length"], do_not_specialize_on_alignment=["targets", "picked"])
 def score_kernel(
     logits: tl.tensor,
@@ -158,6 +189,11 @@ def score_kernel(
         if STORE:
             _clear(row, vocab, BLOCK)
         store_stats(stats + index * 5, 0.0, 0.0, 0.0, 1.0, 0.0)
+    elif picked is None:
+        start = index // length * batch_stride + index % length * row_stride
+        skipped = (start % 8).to(tl.int32)
+        ids = skipped, skipped + wide_target.to(tl.int32), skipped + vocab
+        _stream(logits + start // 8 * 8, ids, outer, stats + index * 5, BLOCK)
     else:
         target = wide_target.to(tl.int32)
         first = tl.zeros((), tl.int32)
@@ -254,14 +290,15 @@ def gradient_kernel(
 def score(
     logits: Tensor,
     targets: Tensor,
-    picked: Tensor,
+    picked: Tensor | None,
     transform: Transform,
     *,
     exponentiate: bool = False,
 ) -> Tensor:
-    stats = picked.new_empty(len(targets), 5)
+    stats = logits.new_empty(len(targets), 5, dtype=float32)
     rows = (logits, *row_layout(logits), logits.shape[-1], targets, picked, stats)
     options = {"CAPPED": bool(transform.inner), "STORE": exponentiate, **TILE}
+    options |= {"maxnreg": 64} if picked is None else {}  # so that four programs load at once
     launch(score_kernel, len(targets), *rows, *transform, **options)
     return stats
 

@@ -5,7 +5,7 @@ share one mask. So what is kept is linear in length.
 """
 
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -52,11 +52,7 @@ def batches(layout: Layout, window: int, q: Tensor) -> list[Batch]:
 
 @lru_cache(maxsize=4)  # a pass has a layout for each kind of layer
 def _batches(
-    spans: tuple[tuple[tuple[int, int], tuple[int, int]], ...],
-    window: int,
-    width: int,
-    dtype: torch.dtype,
-    device: torch.device,
+    spans: tuple[Any, ...], window: int, width: int, dtype: torch.dtype, device: torch.device
 ) -> list[Batch]:
     short: list[_Block] = []
     long: list[_Block] = []
