@@ -111,6 +111,8 @@ def launch_all(count, value):
         for store in (False, True)[: 1 + (dtype != torch.float16)]:
             stats = triton_rows.score(logits, ids, floats, transform, exponentiate=store)
         triton_rows.gradient(logits, ids, floats, transform, stats, floats, floats, logits)
+    odd = torch.empty(count, 1031, dtype=torch.bfloat16)
+    triton_rows.score(odd, ids, None, plain)
 
     hidden, weight = (torch.empty(size, 1024, dtype=torch.bfloat16) for size in (count, 50257))
     out = torch.empty(count, 50304, dtype=torch.bfloat16)[:, :50257]
@@ -159,6 +161,9 @@ def launch_all(count, value):
         deberta.attend(
             q, k, v, Positions(table, table), Packing((), tiles, tiles), first_only=False
         )
+        if dtype == torch.float16 and TARGET.arch >= 90:
+            packing = Packing((), tiles, tiles)
+            deberta.attend(q, k, v, Positions(table, table), packing, first_only=False, wide=True)
         norm = Norm(torch.empty(768), torch.empty(768), value)
         deberta.add_norm(torch.empty(count, 768), torch.empty(count, 768, dtype=dtype), norm)
 

@@ -6,6 +6,7 @@ the last layer computes queries and the feed-forward block for that token alone.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +16,7 @@ from transformers.activations import ACT2FN
 from transformers.models.deberta_v2.modeling_deberta_v2 import make_log_bucket_position
 
 from rlkern.kernels import deberta
+from rlkern.kernels.deberta import reference, trial
 from rlkern.kernels.deberta.reference import Norm, Positions
 from rlkern.nli.packing import Capacity, Encoded, Packed, pack, unpack
 
@@ -41,15 +43,12 @@ def _position_tables(attention: Any, encoder: Any, reach: int, scale: float) -> 
         if attention.position_buckets > 0:
             sizes = attention.position_buckets, attention.max_relative_positions
             buckets = make_log_bucket_position(buckets, *sizes).long()
-        rows, index = (
-            encoder.get_rel_embedding()[: 2 * span],
-            (buckets + span).clamp(0, 2 * span - 1),
-        )
+        rows = encoder.get_rel_embedding()[: 2 * span]
+        index = (buckets + span).clamp(0, 2 * span - 1)
         shared = attention.share_att_key
         if "c2p" in attention.pos_att_type:
-            tables[0] = (attention.key_proj if shared else attention.pos_key_proj)(rows)[
-                index.flip(0)
-            ]
+            project = attention.key_proj if shared else attention.pos_key_proj
+            tables[0] = project(rows)[index.flip(0)]
         if "p2c" in attention.pos_att_type:
             project = attention.query_proj if shared else attention.pos_query_proj
             tables[1] = project(rows)[index] * scale
@@ -62,13 +61,14 @@ class PackedDeberta:
         self, model: Any, device: torch.device, dtype: torch.dtype, reach: int, backend: str
     ) -> None:
         """`model` is an fp32 DebertaV2ForSequenceClassification on the CPU; it is taken apart."""
-        self.device, self.dtype, self.kernels = (
-            device,
-            dtype,
-            deberta.select(backend, device, dtype),
-        )
+        self.device, self.dtype = device, dtype
+        self.kernels = deberta.select(backend, device, dtype)
         encoder, self.heads = model.deberta.encoder, model.config.num_attention_heads
         self.layers = [self._layer(layer, encoder, reach) for layer in encoder.layer]
+        self.attend, depth = self.kernels.attend, self.layers[0].positions.keys.shape[2]
+        tried = self.kernels is not reference and dtype == torch.float16
+        if tried and trial.passes(device, self.heads, depth, reach):
+            self.attend = partial(self.attend, wide=True)
         self.embeddings = model.deberta.embeddings.to(device)
         self.conv = None if encoder.conv is None else encoder.conv.to(device)
         self.pooler, self.classifier = model.pooler.to(device), model.classifier.to(device)
@@ -135,9 +135,7 @@ class PackedDeberta:
         else:
             q, k, v = linear(narrow, *layer.qkv).chunk(3, 1)
         by_head = (part.unflatten(1, (self.heads, -1)) for part in (q, k, v))
-        mixed = self.kernels.attend(
-            *by_head, layer.positions, packed.packing, first_only=first_only
-        )
+        mixed = self.attend(*by_head, layer.positions, packed.packing, first_only=first_only)
         update = linear(mixed.flatten(1), *layer.attended)
         hidden, narrow = self.kernels.add_norm(hidden, update, layer.attention_norm)
         update = linear(layer.activation(linear(narrow, *layer.up)), *layer.down)

@@ -1,14 +1,15 @@
 """Lays tokenised pairs end to end, with the attention kernel's work lists, in one buffer."""
 
-from array import array
+import struct
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from rlkern.kernels.deberta.reference import TILE, Packing
+from rlkern.kernels.deberta.reference import TILE, Packing, tiles
 
 
 class Encoded(NamedTuple):
@@ -32,8 +33,8 @@ class Capacity(NamedTuple):
         return Capacity(sum(map(Encoded.length, batch)), len(batch))
 
     def sizes(self) -> list[int]:
-        tiles = self.tokens // TILE + self.sequences
-        return [*[self.tokens] * 3, self.sequences, 5 * tiles, 5 * self.sequences]
+        most_tiles = self.tokens // TILE + self.sequences
+        return [*[self.tokens] * 3, self.sequences, 5 * most_tiles, 5 * self.sequences]
 
 
 class Packed(NamedTuple):
@@ -46,26 +47,21 @@ class Packed(NamedTuple):
 
 def pack(batch: Sequence[Encoded], capacity: Capacity) -> Tensor:
     """One int64 buffer, so that a batch takes one copy to the device."""
-    starts = [0, *accumulate(map(Encoded.length, batch))][:-1]
-    ids, types, positions, tiles, first_tiles = (array("q") for _ in range(5))
-    for row, (encoded, start) in enumerate(zip(batch, starts, strict=True)):
-        length = len(encoded.ids)
-        ids.extend(encoded.ids)
-        types.extend(encoded.types or [0] * length)
-        positions.extend(range(length))
-        # A tile is: its first query's row, its queries, that query's position, and its keys.
-        for at in range(0, length, TILE):
-            tiles.extend((start + at, min(TILE, length - at), at, start, length))
-        first_tiles.extend((row, 1, 0, start, length))
-    buffer = array("q")
-    parts = (ids, types, positions, array("q", starts), tiles, first_tiles)
-    for part, size in zip(parts, capacity.sizes(), strict=True):
-        buffer.extend(part)
-        buffer.frombytes(bytes(8 * (size - len(part))))
-    return torch.frombuffer(buffer, dtype=torch.int64)
+    lengths = list(map(Encoded.length, batch))
+    starts, rows = np.cumsum(lengths) - lengths, np.arange(len(batch))
+    # The fastest ways from Python's integers, where the host would otherwise keep a GPU waiting.
+    ids = np.frombuffer(b"".join(struct.pack(f"{len(e.ids)}q", *e.ids) for e in batch), np.int64)
+    types = np.frombuffer(b"".join(bytes(e.types or len(e.ids)) for e in batch), np.uint8)
+    positions = np.arange(len(ids)) - starts.repeat(lengths)
+    first_tiles = np.stack(np.broadcast_arrays(rows, 1, 0, starts, lengths), 1)
+    buffer, sizes = np.zeros(sum(capacity.sizes()), np.int64), capacity.sizes()
+    parts = (ids, types, positions, starts, tiles(lengths), first_tiles)
+    for part, at in zip(parts, accumulate(sizes[:-1], initial=0), strict=True):
+        buffer[at : at + part.size] = part.ravel()
+    return torch.from_numpy(buffer)
 
 
 def unpack(buffer: Tensor, capacity: Capacity, lengths: Sequence[int]) -> Packed:
-    ids, types, positions, starts, tiles, first_tiles = buffer.split(capacity.sizes())
-    packing = Packing(lengths, tiles.view(-1, 5), first_tiles.view(-1, 5))
+    ids, types, positions, starts, all_tiles, first_tiles = buffer.split(capacity.sizes())
+    packing = Packing(lengths, all_tiles.view(-1, 5), first_tiles.view(-1, 5))
     return Packed(ids, types, positions, starts, packing)

@@ -21,7 +21,7 @@ from rlkern.nli.padded import PaddedEncoder
 from rlkern.options import InputError, check_count
 
 MAX_CHARACTERS = 1_000_000  # in one text
-_CHUNK = 256  # pairs tokenised at a time, while the chunk before runs
+_CHUNK, _CHUNK_CHARACTERS = 256, 2**16  # the most to tokenise while the chunk before runs
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
@@ -141,11 +141,15 @@ class NLIScorer:
         yield sorted(batch, key=Encoded.length)
 
     def _stream(self, places: dict[tuple[str, str], int]) -> Iterator[Encoded]:
-        items = sorted(places.items(), key=lambda item: len(item[0][0]) + len(item[0][1]))
+        chunks: list[list[tuple[tuple[str, str], int]]] = [[]]
+        for pair in sorted(places, key=lambda pair: len(pair[0]) + len(pair[1])):
+            if len(chunks[-1]) >= min(_CHUNK, _CHUNK_CHARACTERS / (1 + sum(map(len, pair)))):
+                chunks.append([])
+            chunks[-1].append((pair, places[pair]))
         with ThreadPoolExecutor(1) as ahead:  # the tokeniser releases the GIL
-            ready = self._encode(items[:_CHUNK])
-            for start in range(_CHUNK, len(items), _CHUNK):
-                following = ahead.submit(self._encode, items[start : start + _CHUNK])
+            ready = self._encode(chunks[0])
+            for chunk in chunks[1:]:
+                following = ahead.submit(self._encode, chunk)
                 yield from ready
                 ready = following.result()
             yield from ready
@@ -160,17 +164,14 @@ class NLIScorer:
             found, at, cut = whole, i, len(whole["input_ids"][i]) > limit
             if cut:
                 premise, hypothesis = [texts[0][i]], [texts[1][i]]
-                if (
-                    size := len(tokenizer([""], hypothesis, verbose=False)["input_ids"][0])
-                ) >= limit:
+                size = len(tokenizer([""], hypothesis, verbose=False)["input_ids"][0])
+                if size >= limit:
                     raise InputError(
                         f"hypotheses[{place}] takes {size} of the model's {limit} tokens, which "
                         "leaves none for the premise; a hypothesis is never cut"
                     )
-                found, at = (
-                    tokenizer(premise, hypothesis, truncation="only_first", max_length=limit),
-                    0,
-                )
+                found = tokenizer(premise, hypothesis, truncation="only_first", max_length=limit)
+                at = 0
             types = found["token_type_ids"][at] if "token_type_ids" in found else None
             results.append(Encoded(place, found["input_ids"][at], types, cut))
         return sorted(results, key=Encoded.length)

@@ -6,6 +6,8 @@ import pytest
 import torch
 
 from benchmarks.nli import WORDS, made_up_pairs, random_deberta, stock
+from rlkern.kernels import trials
+from rlkern.kernels.deberta import trial, triton
 from rlkern.nli import NLIScorer
 from rlkern.nli.graphs import GraphedEncoder, bucket
 from rlkern.nli.packing import Capacity
@@ -49,13 +51,25 @@ def test_matches_transformers(tmp_path, backend, changes):
     torch.testing.assert_close(probabilities(scorer, PAIRS), expected, rtol=0, atol=1e-4)
 
 
-def test_fp16_matmuls_on_a_long_pair(tmp_path, backend, monkeypatch):
+@pytest.mark.parametrize(
+    ("backend", "wide"), [("torch", False), ("triton", False), ("triton", True)]
+)
+def test_fp16_matmuls_on_a_long_pair(tmp_path, backend, wide, monkeypatch):
+    monkeypatch.setattr(trial, "passes", lambda *_: wide)
     monkeypatch.setattr("rlkern.nli.scorer.matmul_dtype", lambda dtype, device: dtype)
     name, pairs = random_deberta(str(tmp_path), **SMALL), [*PAIRS, (" ".join(WORDS), "w1")]
     scorer = NLIScorer(name, device=DEVICE, dtype=torch.float16, backend=backend)
     expected = stock(name, torch.device("cpu"), torch.float32)(pairs)
     for _ in range(2):  # on a GPU, the capture and then a replay
         torch.testing.assert_close(probabilities(scorer, pairs), expected, rtol=0, atol=1e-2)
+
+
+def test_wide_blocks_pass_their_trial_and_a_wrong_kernel_does_not(monkeypatch):
+    monkeypatch.setattr(trials, "no_gain", lambda *_: None)
+    assert trial.objection(DEVICE, 1, 24, 128) is None
+    attend = triton.attend
+    monkeypatch.setattr(triton, "attend", lambda q, k, v, *a, **o: attend(k, q, v, *a, **o))
+    assert "wrong" in trial.objection(DEVICE, 1, 16, 20)
 
 
 @torch.no_grad()

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import layer_norm, scaled_dot_product_attention
@@ -31,6 +32,14 @@ class Packing(NamedTuple):
     lengths: Sequence[int]
     tiles: Tensor
     first_tiles: Tensor
+
+
+def tiles(lengths: Sequence[int]) -> np.ndarray:
+    """A tile is: its first query's row, its queries, that query's position, and its keys."""
+    sizes = np.array(lengths, np.int64)
+    row, number = np.nonzero(np.arange(0, sizes.max(), TILE) < sizes[:, None])
+    start, length, at = (sizes.cumsum() - sizes)[row], sizes[row], number * TILE
+    return np.stack([start + at, np.minimum(TILE, length - at), at, start, length], 1)
 
 
 class Norm(NamedTuple):

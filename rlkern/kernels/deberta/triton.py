@@ -2,8 +2,8 @@
 
 Attention runs a program per head and block of 32 queries, with an online softmax over blocks of
 keys. A 32 x 32 block spans 63 distances, so each position term is one matmul with that window
-of its table and a gather. Nothing of size L x L is stored. The norm reads 6 bytes and writes 6
-bytes a value.
+of its table and a gather. Nothing of size L x L is stored. `wide` takes blocks of 64, and rounds
+the position terms to fp16. The norm reads 6 bytes and writes 6 bytes a value.
 """
 
 import torch
@@ -38,6 +38,18 @@ def _rows(
 
 
 @triton.jit
+def _pick(dots: tl.tensor, row: tl.tensor, B: tl.constexpr) -> tl.tensor:
+    """dots[row, j - i + B - 1] at each (i, j). A flat gather uses shared memory, not shuffles."""
+    # Eight columns of each row lie together, so a warp's accesses fall in different banks.
+    flat = dots.to(tl.float16).reshape(B, B // 4, 8).permute(1, 0, 2).reshape(2 * B * B)
+    i, j = tl.arange(0, B)[:, None], tl.arange(0, B)[None, :]
+    # In this form a thread's addresses differ by constants, and so need few registers.
+    fine, coarse = (j & 7) - (i & 7) + B - 1, (j >> 3).to(tl.int64) - (i >> 3)
+    at = ((fine >> 3) * 8 * B + (fine & 7)).to(tl.int64) + coarse * 8 * B + row.to(tl.int64) * 8
+    return tl.gather(flat, at.reshape(B * B), 0).reshape(B, B).to(tl.float32)
+
+
+@triton.jit
 def attention_kernel(
     q: tl.tensor,
     k: tl.tensor,
@@ -57,8 +69,13 @@ def attention_kernel(
     TILE: tl.constexpr,
 ) -> None:
     head, part = tl.program_id(0) % HEADS, tl.program_id(0) // HEADS
-    tile, skipped = tiles + part // (TILE // B) * 5, part % (TILE // B) * B
-    queries = tl.load(tile + 1) - skipped
+    if B > TILE:  # every other tile takes the next one's queries too
+        tile, skipped = tiles + part * 5, 0
+        first = tl.load(tile + 2).to(tl.int32)
+        queries = tl.where(first % B == 0, tl.load(tile + 4).to(tl.int32) - first, 0)
+    else:
+        tile, skipped = tiles + part // (TILE // B) * 5, part % (TILE // B) * B
+        queries = tl.load(tile + 1) - skipped
     if queries <= 0:
         return
     q_start, offset = tl.load(tile) + skipped, (tl.load(tile + 2) + skipped).to(tl.int32)
@@ -76,15 +93,17 @@ def attention_kernel(
         keys = start + lane
         key = _rows(k + k_at, keys, k_stride, keys < length, DEPTH, BD)
         distance = start - offset - (B - 1) + window
-        near = tl.abs(distance) <= REACH
+        near = (tl.abs(distance) <= REACH) | (B > TILE and REACH % B == 0)  # then always true
         to_key = _rows(position_keys + table, REACH + distance, DEPTH, near, DEPTH, BD)
-        scores = tl.gather(_dot(query, tl.trans(to_key), UPCAST), step, 1)
+        dots = _dot(query, tl.trans(to_key), UPCAST)
+        scores = _pick(dots, lane[:, None], B) if B > TILE else tl.gather(dots, step, 1)
         to_query = _rows(position_queries + table, REACH - distance, DEPTH, near, DEPTH, BD)
-        if key.dtype == tl.float32:  # the taller operand on the left would spill registers
-            from_keys = tl.trans(_dot(key, tl.trans(to_query), UPCAST))
+        if B > TILE:
+            scores += _pick(_dot(key, tl.trans(to_query), UPCAST), lane[None, :], B)
+        elif key.dtype == tl.float32:  # the taller operand on the left would spill registers
+            scores += tl.gather(tl.trans(_dot(key, tl.trans(to_query), UPCAST)), step, 0)
         else:
-            from_keys = _dot(to_query, tl.trans(key), UPCAST)
-        scores += tl.gather(from_keys, step, 0)
+            scores += tl.gather(_dot(to_query, tl.trans(key), UPCAST), step, 0)
         scores += _dot(query, tl.trans(key), UPCAST)
         scores = tl.where((keys < length)[None, :], scores * LOG2E, float("-inf"))
         new_top = tl.maximum(top, tl.max(scores, 1))
@@ -128,23 +147,23 @@ def add_norm(residual: Tensor, update: Tensor, norm: Norm) -> tuple[Tensor, Tens
 
 
 def attend(
-    q: Tensor, k: Tensor, v: Tensor, positions: Positions, packing: Packing, *, first_only: bool
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    positions: Positions,
+    packing: Packing,
+    *,
+    first_only: bool,
+    wide: bool = False,
 ) -> Tensor:
     out, (_, heads, depth) = torch.empty_like(q, memory_format=torch.contiguous_format), q.shape
     tiles = packing.first_tiles if first_only else packing.tiles
-    # Larger blocks spill registers.
-    block = TILE // 2 if q.dtype == torch.float32 or depth > 64 else TILE
-    launch(
-        attention_kernel,
-        len(tiles) * (TILE // block) * heads,
-        *(q, k, v, *positions, tiles, out, q.stride(0), k.stride(0)),
-        HEADS=heads,
-        DEPTH=depth,
-        REACH=positions.keys.shape[1] // 2,
-        UPCAST=interpreted(),
-        BD=max(16, triton.next_power_of_2(depth)),
-        B=block,
-        TILE=TILE,
-        num_warps=8 if q.dtype == torch.float32 else 4,
-    )
+    block = TILE // 2 if q.dtype == torch.float32 or depth > 64 else TILE  # or registers spill
+    block = 2 * TILE if wide and not first_only else block
+    arguments = (q, k, v, *positions, tiles, out, q.stride(0), k.stride(0))
+    sizes = {"HEADS": heads, "DEPTH": depth, "REACH": positions.keys.shape[1] // 2}
+    blocks = {"BD": max(16, triton.next_power_of_2(depth)), "B": block, "TILE": TILE}
+    options = {"UPCAST": interpreted(), "num_warps": 8 if q.dtype == torch.float32 else 4}
+    programs = len(tiles) * max(1, TILE // block) * heads
+    launch(attention_kernel, programs, *arguments, **sizes, **blocks, **options)
     return out
