@@ -55,7 +55,7 @@ def pack(batch: Sequence[Encoded], capacity: Capacity) -> Tensor:
     positions = np.arange(len(ids)) - starts.repeat(lengths)
     first_tiles = np.stack(np.broadcast_arrays(rows, 1, 0, starts, lengths), 1)
     buffer, sizes = np.zeros(sum(capacity.sizes()), np.int64), capacity.sizes()
-    parts = (ids, types, positions, starts, tiles(lengths), first_tiles)
+    parts: list[np.ndarray] = [ids, types, positions, starts, tiles(lengths), first_tiles]
     for part, at in zip(parts, accumulate(sizes[:-1], initial=0), strict=True):
         buffer[at : at + part.size] = part.ravel()
     return torch.from_numpy(buffer)

@@ -26,11 +26,11 @@ def objection(device: torch.device, heads: int, depth: int, reach: int) -> str |
     work = torch.from_numpy(tiles(lengths)).to(device)
     packing, spread = Packing(lengths, work, work[:0]), depth**-0.25
     guarded = torch.full((sum(lengths) + 128, 3, heads, depth), torch.nan).to(device, torch.half)
-    qkv = guarded[64:-64].normal_(0, spread).unbind(1)
+    q, k, v = guarded[64:-64].normal_(0, spread).unbind(1)
     tables = guarded.new_empty(2, heads, 2 * reach + 1, depth).normal_(0, spread)
-    inputs = *(part.float() for part in qkv), Positions(*tables.float()), packing
+    inputs = q.float(), k.float(), v.float(), Positions(*tables.float()), packing
     exact = reference.attend(*inputs, first_only=False).flatten(1)
-    proven = partial(triton.attend, *qkv, Positions(*tables), packing, first_only=False)
+    proven = partial(triton.attend, q, k, v, Positions(*tables), packing, first_only=False)
     wide = partial(proven, wide=True)
     if not ((wide().flatten(1) - exact).norm(dim=1) <= 2**-8 * exact.norm(dim=1)).all():
         return "its results are wrong on this device"
