@@ -161,7 +161,7 @@ def launch_all(count, value):
         deberta.attend(
             q, k, v, Positions(table, table), Packing((), tiles, tiles), first_only=False
         )
-        if dtype == torch.float16 and TARGET.arch >= 90:
+        if dtype == torch.float16 and TARGET.arch in (90, 100):
             packing = Packing((), tiles, tiles)
             deberta.attend(q, k, v, Positions(table, table), packing, first_only=False, wide=True)
         norm = Norm(torch.empty(768), torch.empty(768), value)

@@ -11,8 +11,8 @@ from rlkern.kernels.head.routes import tuning_is_off
 
 
 def passes(device: torch.device, heads: int, depth: int, reach: int) -> bool:
-    """For Triton in fp16. Wide blocks spill registers before sm_90, and with deeper heads."""
-    fits = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)
+    """For Triton in fp16. Wide blocks spill registers on other cards, and with deeper heads."""
+    fits = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] in (9, 10)
     tried = fits and depth <= 64 and not tuning_is_off()
     return tried and not trials.verdict(objection, device, heads, depth, reach)
 
