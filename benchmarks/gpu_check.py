@@ -29,7 +29,7 @@ MODULE = "benchmarks.gpu_check"
 PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-pno:cacheprovider", "-p", MODULE]
 SANITIZER = ["compute-sanitizer", "--error-exitcode=1"]
 # The files of tests/kernels whose GPU kernels are as they ran on the H100. The others go first.
-SEEN = ("advantages", "dpo", "fused", "precision", "sft", "support")
+SEEN = ("advantages", "dpo", "fused", "precision", "support")
 _TESTS_SHARE = 0.45  # of the whole time, after which only parts that run alone go on
 
 
@@ -49,9 +49,9 @@ def all_parts() -> list[Part]:
     def tests(name: str, file: str, words: str = "", *more: str, **how: Any) -> Part:
         return Part(name, [*PYTEST, f"tests/{file}", "-k", words, *more], **how)
 
-    def timing(name: str, rows: str, seconds: float) -> Part:
+    def timing(name: str, rows: str, seconds: float, **variables: str) -> Part:
         command = [sys.executable, "-m", MODULE, "--rows", f"benchmarks.{rows}"]
-        return Part(name, command, "timings", seconds, variables={"RLKERN_TUNE": "0"})
+        return Part(name, command, "timings", seconds, variables=variables)
 
     def sanitized(tool: str, *options: str, **variables: str) -> Part:
         small = [*PYTEST, "tests/test_gpu.py", "-k", "small_case"]
@@ -73,14 +73,17 @@ def all_parts() -> list[Part]:
         tests("patch", "integrations/test_gpu_trl.py"),
         tests("distill", "test_gpu.py", "distill"),
         tests("odd-vocabulary", "test_gpu.py", "odd_vocabulary", needs_build=True),
+        tests("trials", "test_gpu.py", "trial"),
         *(kernel_tests(name) for name in files if name not in SEEN),
-        tests("gpu", "test_gpu.py", "not (distill or odd_vocabulary or tuner)", needs_build=True),
+        tests(
+            "gpu", "test_gpu.py", "not (distill or odd_vocab or trial or tuner)", needs_build=True
+        ),
         # The sanitizer sees a stray access only if each tensor is an allocation of its own.
         sanitized("memcheck", PYTORCH_NO_CUDA_MEMORY_CACHING="1"),
         sanitized("racecheck", "--kernel-name=kns=rows_kernel"),
         *(kernel_tests(name) for name in files if name in SEEN),
         tests("tuner", "test_gpu.py", "tuner", seconds=75),
-        timing("step", "step:gpu_rows", 90),
+        timing("step", "step:gpu_rows", 90, RLKERN_TUNE="0"),
         timing("head", "grid:head_rows", 60),
         timing("logits", "grid:logits_rows", 20),
         timing("nli", "nli:offline_rows", 45),

@@ -1,11 +1,15 @@
 """What only a GPU shows. tests/kernels runs there too."""
 
+import json
+
 import pytest
 import torch
 
 import rlkern
 from rlkern import tuner
 from rlkern.kernels import resolve_device
+from rlkern.kernels.deberta import trial as wide_blocks
+from rlkern.kernels.head import streaming
 from rlkern.kernels.head.routes import Route, Shape
 from tests import oracle
 from tests.kernels.test_distill import exact_divergences
@@ -137,10 +141,24 @@ def test_small_case_with_the_token_kernels(monkeypatch):
         assert all(tensor.isfinite().all() for tensor in step(*inputs, **options))
 
 
-def test_the_tuner_finds_no_kernel_wrong():
+@pytest.mark.parametrize(
+    ("kernel", "shape"),
+    [
+        (streaming, ("bfloat16", 50257)),
+        (streaming, ("float32", 151936)),
+        (wide_blocks, (12, 64, 512)),
+    ],
+)
+def test_a_trial_at_a_real_size_finds_nothing_wrong(kernel, shape):
+    assert kernel.objection(resolve_device(), *shape) in (None, "it is no faster on this device")
+
+
+def test_the_tuner_finds_no_kernel_wrong(capsys):
     """A tile may still be out for its shared memory, or for taking too long to compile."""
     device, shape = resolve_device(), Shape(1024, 50257)
     report = tuner.measure(device, shape, tuner.candidates(device, shape))
+    with capsys.disabled():  # a row of the GPU check's report
+        print("\n" + json.dumps({"chosen": str(report.route), "verdicts": report.verdicts}))
     assert report.complete, report
     assert all("as fast" in text or "its trial" in text for text in report.verdicts.values()), (
         report
