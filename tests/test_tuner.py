@@ -16,7 +16,6 @@ from tests import planted
 from tests.kernels.conftest import interpreter_rounds_like_a_gpu, narrow_matmuls  # noqa: F401
 from tests.oracle import batch
 from tests.planted import route
-from tests.ranks import on_two_ranks
 from tests.trainer.common import QUICK, ROWS, fit
 
 CPU, SHAPE, UNTUNED = torch.device("cpu"), Shape(16, 131), Route("cpu")
@@ -155,10 +154,6 @@ def test_a_run_keeps_its_choice_unless_the_machine_changes(measured):
     record["machine"] = "another"
     tuner.start(CPU, SHAPE, kept=kept)
     assert chosen() == Route("torch")
-
-
-def test_two_ranks_share_one_choice():
-    assert on_two_ranks("-m", "tests.tuner_on_ranks").count("passed") == 2
 
 
 def test_a_loss_call_follows_the_choice(monkeypatch):

@@ -1,4 +1,4 @@
-"""Under torchrun: rank 0 tunes, and each rank takes its choice only on the same machine."""
+"""Rank 0 tunes, and a rank takes its choice only on the same machine. layouts.py runs this."""
 
 import json
 import os
@@ -31,9 +31,9 @@ def start(machines, stored=None):
     return routes._PINNED[SHAPE], len(measured)
 
 
-if __name__ == "__main__":
+def check():
+    """It replaces parts of the tuner for the rest of the process."""
     os.environ.pop("RLKERN_TUNE", None)
-    dist.init_process_group("gloo")
     rank, tuner.candidates = dist.get_rank(), lambda *_: [WINNER]
     assert start("aa") == [(WINNER, 1), (WINNER, 0)][rank]
     assert start("ab") == [(WINNER, 1), (None, 0)][rank]
@@ -41,6 +41,3 @@ if __name__ == "__main__":
     stored = {"machine": "b", "route": ["cuda"]}
     assert start("ab", stored) == [(None, 0), (Route("cuda"), 0)][rank]
     assert start("aa", stored) == [(WINNER, 1), (WINNER, 0)][rank]
-    print("passed", flush=True)
-    dist.barrier()
-    dist.destroy_process_group()

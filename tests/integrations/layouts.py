@@ -15,7 +15,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_modul
 
 import rlkern
 from rlkern.head import accumulation
-from tests import oracle, tiny
+from tests import oracle, tiny, tuner_on_ranks
 from tests.test_forward import tokens_run
 
 warnings.filterwarnings("error", "rlkern uses the full logits")
@@ -192,6 +192,7 @@ CHECKS = {
     "sharded head": check_sharded_head,
     "accumulate_grad": check_accumulation_in_each_layout,
     "refusals": check_refusals,
+    "the tuner's choice": tuner_on_ranks.check,
 }
 for name, check in CHECKS.items():
     check()

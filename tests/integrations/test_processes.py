@@ -10,7 +10,7 @@ from tests.ranks import ROOT, on_two_ranks
 
 
 def test_distributed_layouts_match_one_process():
-    assert on_two_ranks("-m", "tests.integrations.layouts").count("passed: ") == 11
+    assert on_two_ranks("-m", "tests.integrations.layouts").count("passed: ") == 12
 
 
 @pytest.mark.parametrize(
