@@ -21,6 +21,21 @@ def interpreter_rounds_like_a_gpu(monkeypatch):
     monkeypatch.setattr(interpreter, "_convert_float", convert)
 
 
+@pytest.fixture(autouse=True)
+def interpreter_compares_like_a_gpu(monkeypatch):
+    """It gives a comparison its operands' type, and from Triton 3.9 refuses that as a mask."""
+    import triton.language as tl
+    from triton.runtime.interpreter import InterpreterBuilder
+
+    def binary_op(*arguments, stock=InterpreterBuilder.binary_op):
+        result = stock(*arguments)
+        if result.data.dtype == bool:
+            result.dtype = tl.int1
+        return result
+
+    monkeypatch.setattr(InterpreterBuilder, "binary_op", binary_op)
+
+
 @pytest.fixture(params=BACKENDS)
 def backend(request):
     """The back end's name. Tensors that the test makes are on its device."""
