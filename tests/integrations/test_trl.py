@@ -17,6 +17,7 @@ import rlkern
 from rlkern.cli import main
 from rlkern.cli.bench.step import table
 from rlkern.models.compiling import Compiler
+from rlkern.options import InputError
 from tests import tiny, todays_models
 from tests.integrations.trl_runs import assert_same_training, half_dead, trainer
 
@@ -95,6 +96,23 @@ def test_todays_models_match(tmp_path, kind, name):
     options = TWO_MICRO_BATCHES | {"gradient_checkpointing": True}
     packed = is_packed(*assert_same_training(lambda: trainer(kind, folder, tmp_path, **options)))
     assert packed == (name not in todays_models.PLAIN)
+
+
+@pytest.mark.parametrize("kind", ["DPO", "KTO"])
+def test_precomputed_references_follow_a_head_that_trl_gets_wrong(tmp_path, kind):
+    """BERT has layers before its last linear one. An untrained policy has log-ratios of 0."""
+    network = tiny.model("bert", is_decoder=True, use_cache=False)
+    options = {"precompute_ref_log_probs": True, "eval_strategy": "steps", "max_steps": 1}
+    subject = trainer(kind, tiny.saved(tmp_path / "model", network), tmp_path, **options)
+    stock = subject.train_dataset
+    with rlkern.patch(subject):
+        assert subject.train_dataset[:] != stock[:]
+        assert subject.evaluate()["eval_rewards/chosen"] == pytest.approx(0, abs=1e-5)
+        subject.train()
+    (first,) = [row for row in subject.state.log_history if "rewards/chosen" in row]
+    assert first["rewards/chosen"] == pytest.approx(0, abs=1e-5) and subject.train_dataset is stock
+    with pytest.raises(InputError, match="before it trains"):
+        rlkern.patch(subject)
 
 
 @pytest.mark.parametrize("kind", ["GRPO", "DPO"])

@@ -8,7 +8,7 @@ import torch
 from accelerate.utils import gather_object
 
 from rlkern import tuner
-from rlkern.integrations.trl import distillation, packing
+from rlkern.integrations.trl import distillation, packing, references
 from rlkern.integrations.trl.grouping import Grouper
 from rlkern.integrations.trl.handle import Patch
 from rlkern.integrations.trl.sampling import SAMPLER, TurnSampler
@@ -126,7 +126,7 @@ class _Speedups:
             tuner.start(device, tuner.shape_of(linear, dtype, transform[1]), enabled=self.tune)
 
     def _compile(self, batches: Sequence[Any]) -> dict[str, str | None]:
-        trainer, (policy, *references) = self.trainer, [x.packed for x in self.scorers]
+        trainer, (policy, *others) = self.trainer, [x.packed for x in self.scorers]
         wanted = packing.worth_compiling(trainer, batches) if self.compile is None else self.compile
         if not (wanted and policy):
             return {}
@@ -134,7 +134,7 @@ class _Speedups:
             return {COMPILED: "they have not been checked under accelerate's FSDP"}
         trainer.model.train()
         reason = packing.compile_layers(policy, trainer.accelerator.device)
-        for reference in references:
+        for reference in others:
             if reference and reference.plan == policy.plan:
                 reference.use(policy.compiler)
         return {COMPILED: reason}
@@ -191,6 +191,7 @@ def patch(
     if (reference := getattr(trainer, "ref_model", None)) is not None:
         scorers.append(Scorer(reference, () if summaries else None, entropy=False, **options))
     handle = Patch()
+    settle_references = references.watch(trainer, handle)
     try:
         if t2t is not False:
             for name, method in shaped_rewards(trainer, **({} if t2t is True else t2t)).items():
@@ -200,6 +201,7 @@ def patch(
         _Speedups(
             trainer, kind, handle, scorers, pack=pack, sample=sample, compile=compile, tune=tune
         )
+        settle_references()
     except BaseException:
         handle.undo()
         raise
