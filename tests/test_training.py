@@ -10,6 +10,7 @@ from benchmarks.nli import random_deberta
 from rlkern.cli import main
 from rlkern.cli.train import load_recipe, settings
 from rlkern.recipes.t2t_grpo.example import word_problems
+from rlkern.train.evaluate import summarize
 from tests import tiny
 from tests.kernels.test_encoder import SMALL
 from tests.ranks import ROOT
@@ -154,9 +155,17 @@ def test_eval_counts_pass_at_k(tmp_path, model):
     assert [out[f"pass@{k}"] for k in (1, 2, 4)] == pytest.approx([5 / 12, 1.5 / 3, 2 / 3])
     right = [row["length"] for row in out["completions"] if row["correct"]]
     assert len(right) == 5 and out["mean_length_correct"] == pytest.approx(sum(right) / 5)
-    assert out["intervals"]["pass@4"] == [0, 1]
+    assert out["intervals"]["pass@4"] == pytest.approx([0.2077, 0.9385], abs=1e-4)  # Wilson's
     with pytest.raises(SystemExit, match="must be a new file"):
         main(["eval", *given])
+
+
+def test_a_rate_at_its_limit_still_has_an_interval():
+    intervals = summarize([{"never": 0, "always": True, "length": 3}] * 8).intervals
+    # With no success in n, Wilson's upper bound is z^2 / (n + z^2).
+    assert intervals["never"] == pytest.approx([0, 3.8415 / 11.8415], abs=1e-5)
+    assert intervals["always"] == pytest.approx([8 / 11.8415, 1], abs=1e-5)
+    assert intervals["length"] == [3, 3]
 
 
 def first_n(right, **_):

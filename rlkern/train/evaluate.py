@@ -1,4 +1,4 @@
-"""Held-out results: means with bootstrap intervals, and the table that shows them."""
+"""Held-out results: means with intervals, and the table that shows them."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 _RESAMPLES = 1000
+_Z = 1.959964  # the normal quantile of a 95% interval
 
 
 class Result(NamedTuple):
@@ -20,7 +21,7 @@ class Result(NamedTuple):
 
 class Summary(NamedTuple):
     means: dict[str, float]
-    intervals: dict[str, list[float]]  # 95%, by the percentile bootstrap over rows
+    intervals: dict[str, list[float]]  # 95%, over rows
 
 
 def _resampled_means(values: torch.Tensor) -> torch.Tensor:
@@ -33,14 +34,25 @@ def _bounds(resampled: torch.Tensor) -> torch.Tensor:
     return resampled.nanquantile(torch.tensor([0.025, 0.975], dtype=torch.float64), dim=0)
 
 
+def _wilson(shares: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:
+    """Bounds for rates. The bootstrap's are too narrow near 0 and 1, and have no width there."""
+    pull = _Z**2 / counts
+    centre, reach = shares + pull / 2, (pull * (shares * (1 - shares) + pull / 4)).sqrt()
+    return (torch.stack([centre - reach, centre + reach]) / (1 + pull)).clamp(0, 1)
+
+
 def summarize(rows: Sequence[Mapping[str, float]]) -> Summary:
     """Each metric over the rows that have it."""
     names = list(dict.fromkeys(name for row in rows for name in row))
     table = [[row.get(name, math.nan) for row in rows] for name in names]
     values = torch.tensor(table, dtype=torch.float64)
+    means, known = values.nanmean(1), ~values.isnan()
+    is_rate = ((values == 0) | (values == 1) | ~known).all(1)
+    counts = known.sum(1, dtype=torch.float64)
+    bounds = _wilson(means, counts).where(is_rate, _bounds(_resampled_means(values)))
     return Summary(
-        dict(zip(names, values.nanmean(1).tolist(), strict=True)),
-        dict(zip(names, _bounds(_resampled_means(values)).T.tolist(), strict=True)),
+        dict(zip(names, means.tolist(), strict=True)),
+        dict(zip(names, bounds.T.tolist(), strict=True)),
     )
 
 
@@ -57,7 +69,7 @@ def print_table(console: Console, title: str, columns: Mapping[str, Summary]) ->
         return "{:.3f} [{:.3f}, {:.3f}]".format(column.means[name], *column.intervals[name])
 
     names = Column("metric", no_wrap=True)
-    table = Table(names, *columns, title=title, caption="mean [95% bootstrap interval]")
+    table = Table(names, *columns, title=title, caption="mean [95% interval]")
     for name in dict.fromkeys(name for column in columns.values() for name in column.means):
         table.add_row(name, *(cell(column, name) for column in columns.values()))
     console.print(table)
