@@ -131,7 +131,7 @@ def test_stages_log_every_term(whole):
 @pytest.mark.parametrize(
     ("given", "steps"),
     [
-        ({"max_steps": 1, "sft_steps": None}, [1, 1, 1]),  # the example has 48, 16 and 3
+        ({"max_steps": 1, "sft_steps": None}, [1, 1, 1]),  # the example has more of each
         ({"max_steps": None, "sft_steps": 2, "planner_steps": 1}, [2, 1, 1]),
     ],
 )

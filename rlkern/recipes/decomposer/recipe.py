@@ -52,12 +52,12 @@ class DecomposeR(ProtocolConfig, RubricJudgeConfig, RetrievalConfig, GRPOConfig,
         "prompts_per_step": 4,
         "group_size": 4,
         "sft_learning_rate": 3e-4,
-        "learning_rate": 3e-5,
+        "learning_rate": 5e-5,
         "schedule": "linear",
         "temperature": 0.8,
-        "sft_steps": 48,
-        "planner_steps": 16,
-        "answerer_steps": 3,
+        "sft_steps": 32,
+        "planner_steps": 6,
+        "answerer_steps": 2,
     }
 
     def __post_init__(self) -> None:

@@ -36,7 +36,7 @@ class SearchR1(RetrievalConfig, GRPOConfig, Recipe):
     EXAMPLE: ClassVar = {
         "sft_steps": 8,
         "sft_learning_rate": 1e-4,
-        "max_steps": 12,
+        "max_steps": 10,
         "prompts_per_step": 4,
         "max_new_tokens": 48,
         "max_turns": 1,
