@@ -60,7 +60,7 @@ def pairs(count: int) -> Timed:
         return Group(Question("", "", "", "", ()), list(map(Candidate, own, signals)))
 
     def build() -> Any:
-        found = Ranker("auto", 0.05).add(groups).pairs
+        found = Ranker("additive", 0.05, balance=True).add(groups).pairs
         units = [
             [c.trajectory.prompt + c.trajectory.completion for c in both] for _, *both in found
         ]

@@ -6,6 +6,8 @@ top_p: 0.9
 max_new_tokens: 300
 reward: auto
 min_gap: 0.05
+balance: false
+sft_weight: 0
 sft_epochs: 1
 beta: 0.1
 learning_rate: 5e-5

@@ -15,6 +15,8 @@ from rlkern import Trainer
 from rlkern.cli.config_file import read_config
 from rlkern.cli.train import settings
 from rlkern.options import InputError, RunError
+from rlkern.recipes.decomposer.demonstrations import subjects
+from rlkern.recipes.decomposer.example import machines
 from rlkern.recipes.decomposer.recipe import DecomposeR
 from rlkern.rollout.sampler import Completion
 from rlkern.train.update import Optimizer
@@ -139,6 +141,14 @@ def test_max_steps_limits_every_stage(tmp_path, options, given, steps):
     train(tmp_path, options, eval_size=1, **given)
     stages = [row["stage"] for row in read_lines(tmp_path / "metrics.jsonl")]
     assert [stages.count(name) for name in ("sft", "planner", "answerer")] == steps
+
+
+def test_demonstrations_search_for_a_questions_subject_and_not_its_stock_phrases():
+    rows, _, passages = machines()
+    found = subjects([row["question"] for row in rows])
+    for phrases, passage in zip(found, passages[::4], strict=True):
+        assert phrases in ([passage.title], [f"{passage.title} work"])
+    assert subjects(["Is it known?"] * 9) == [["known"]] * 9
 
 
 def test_each_reference_is_the_stage_before(whole):

@@ -15,6 +15,8 @@ from rlkern.rewards.service import redacted
 FORMAT_VERSION = 3
 LOGS = ("metrics.jsonl", "samples.jsonl", "held-out.jsonl")  # the only files that grow
 _SOURCES = ("data", "corpus", "model", "verifier", "judge")  # the ends of settings' names
+# What a run did before its format had these settings, where that is not their default.
+_IMPLIED = {(2, "hybrid-dpo"): {"balance": False, "sft_weight": 0.0}}
 
 
 def read_json(path: Path) -> Any:
@@ -48,7 +50,8 @@ def stored(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 def saved_settings(record: Mapping[str, Any]) -> dict[str, Any]:
     """A run's settings. A relative path that is not found here is taken from where it began."""
-    settings, home = dict(record["config"]), Path(record.get("working_dir", "."))
+    settings = _IMPLIED.get((record["format"], record["recipe"]), {}) | record["config"]
+    home = Path(record.get("working_dir", "."))
     for name, value in settings.items():
         if name.endswith(_SOURCES) and value and isinstance(value, str):
             path = value.partition(":")[0] if name.endswith(_SOURCES[:2]) else value  # a split

@@ -5,6 +5,7 @@ They vary in shape and in quality, so that GRPO has something to select. No rubr
 
 import json
 import re
+from collections import Counter
 from collections.abc import Sequence
 from itertools import cycle, groupby
 from random import Random
@@ -25,6 +26,7 @@ _FACETS = {
 }
 _REVISED = 0.06  # of the reviews; a revision doubles the tokens of an episode
 _ANSWERER_EVERY = 3
+_STOCK = 0.1  # a phrase that recurs in more of the questions, such as "good choice", is no subject
 
 
 Demonstration = tuple[str, tuple[Message, ...]]  # a prompt, and the turns that follow it
@@ -36,17 +38,24 @@ def _dialogue(prompt: str, *turns: str) -> Demonstration:
 
 
 def _phrases(question: str) -> list[str]:
-    """The two longest runs of content words."""
+    """The runs of content words, longest first."""
     words = re.findall(r"\w[\w-]*|[^\w\s]", question)
     runs = [
         list(run)[-4:] for kept, run in groupby(words, lambda w: bool(content_words(w))) if kept
     ]
-    longest = sorted(runs, key=len, reverse=True)[:2]
-    return [" ".join(run)[:80] for run in longest] or [question[:80]]
+    return [" ".join(run)[:80] for run in sorted(runs, key=len, reverse=True)] or [question[:80]]
 
 
-def _plan(question: str, rng: Random) -> dict[str, Any]:
-    phrases, nodes = _phrases(question), list[dict[str, Any]]()
+def subjects(questions: Sequence[str]) -> list[list[str]]:
+    """What each question is about: its two longest phrases, leaving out stock ones."""
+    phrases = {question: _phrases(question) for question in questions}
+    counts = Counter(phrase for own in phrases.values() for phrase in set(own))
+    most = max(2, _STOCK * len(phrases))
+    return [([p for p in phrases[q] if counts[p] <= most] or phrases[q])[:2] for q in questions]
+
+
+def _plan(phrases: Sequence[str], rng: Random) -> dict[str, Any]:
+    nodes = list[dict[str, Any]]()
 
     def about(facet: str, chance: float) -> str:
         return f"{facet} of {rng.choice(phrases)}" if rng.random() < chance else facet
@@ -73,12 +82,12 @@ def _plan(question: str, rng: Random) -> dict[str, Any]:
     return {"nodes": nodes, "edges": edges}
 
 
-def _review(episode: Planning, rng: Random) -> dict[str, Any]:
+def _review(episode: Planning, phrases: Sequence[str], rng: Random) -> dict[str, Any]:
     labels = list(episode.results(episode.draft.searches)) if episode.draft else []
     fetch = rng.sample(labels, min(len(labels), episode.protocol.max_fetches, rng.randrange(2)))
     if rng.random() > _REVISED:
         return {"action": "keep", "fetch": fetch}
-    return {"action": "revise", "fetch": fetch, "plan": _plan(episode.row["question"], rng)}
+    return {"action": "revise", "fetch": fetch, "plan": _plan(phrases, rng)}
 
 
 def _compact(value: Any) -> str:
@@ -110,9 +119,10 @@ def _answered(episode: Answering, rng: Random) -> Demonstration:
 
 def demonstrations(episodes: Sequence[Planning], rng: Random) -> list[Demonstration]:
     """One for each new episode, played through it. Every third is an answerer's."""
-    drafts = [_compact(_plan(episode.row["question"], rng)) for episode in episodes]
+    about = subjects([episode.row["question"] for episode in episodes])
+    drafts = [_compact(_plan(phrases, rng)) for phrases in about]
     messages = Planning.advance(episodes, drafts)
-    reviews = [_compact(_review(episode, rng)) for episode in episodes]
+    reviews = [_compact(_review(*both, rng)) for both in zip(episodes, about, strict=True)]
     Planning.advance(episodes, reviews)
     dialogues = zip(episodes, drafts, map(str, messages), reviews, strict=True)
     return [

@@ -93,7 +93,7 @@ class RankedDPO(DPO):
         rows = batch_of(self.examples, len(self.examples), trainer.config.seed, 0)
         rows, ranker, groups = (
             rows[: config.max_questions],
-            Ranker(config.reward, config.min_gap),
+            Ranker(config.reward, config.min_gap, balance=config.balance),
             list[Group](),
         )
         size = max(1, (trainer.config.sample_batch_size or _CANDIDATES) // config.group_size)
