@@ -11,7 +11,7 @@ prompts_per_step: 4
 group_size: 4
 schedule: linear
 sft_learning_rate: 3e-4
-learning_rate: 3e-5
-sft_steps: 48
-planner_steps: 16
-answerer_steps: 3
+learning_rate: 5e-6
+sft_steps: 32
+planner_steps: 6
+answerer_steps: 2

@@ -95,6 +95,7 @@ def options(tmp_path_factory):
         "max_new_tokens": 500,
         "sft_steps": 3,
         "max_steps": 3,
+        "answerer_steps": 3,
         "prompts_per_step": 2,
         "group_size": 3,
         "eval_size": 6,

@@ -192,6 +192,7 @@ def test_hybrid_dpo_then_its_pair_file(tmp_path, model, judges):
         model,
         QUESTIONS,
         sft_epochs=1,
+        sft_weight=0,  # so that the loss is DPO's alone
         epochs=6,
         temperature=2,
         **options,
