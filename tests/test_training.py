@@ -36,7 +36,10 @@ def judges(tmp_path_factory, model):
 
 
 def flags(**options):
-    return [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+    named = {name.replace("_", "-"): value for name, value in options.items()}
+    return [
+        f"--no-{name}" if value is False else f"--{name}={value}" for name, value in named.items()
+    ]
 
 
 def train(recipe, folder, model, rows=None, **options):
@@ -192,7 +195,8 @@ def test_hybrid_dpo_then_its_pair_file(tmp_path, model, judges):
         model,
         QUESTIONS,
         sft_epochs=1,
-        sft_weight=0,  # so that the loss is DPO's alone
+        sft_weight=0,  # with these two, the loss and the ranking are the source's
+        balance=False,
         epochs=6,
         temperature=2,
         **options,
